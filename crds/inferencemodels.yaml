@@ -1867,6 +1867,10 @@ spec:
                           type: array
                           description: Latency against load, from one request at a time to as many as the pod can
                             work on at once.
+                        batched:
+                          type: boolean
+                          description: Whether Triton batches requests. Each request of the curve then has one row
+                            of `shape`.
                       required:
                       - requestsPerSecond
                       - basis
@@ -1991,6 +1995,9 @@ spec:
                     type: boolean
                   slowdown:
                     description: How many times as long real requests take as those that verification timed.
+                    type: number
+                  rowsPerRequest:
+                    description: The rows that a real request has on average, which decides how many share a batch.
                     type: number
                   observedAt:
                     format: date-time
@@ -6393,10 +6400,13 @@ spec:
                           type: object
                         type: array
                       replicas:
-                        description: Their number, and that of the pods which leave once these have stayed ready.
+                        description: Their number, and that of the pods which leave once these have taken over.
                         type: integer
                       sizedFor:
                         description: The requests a second for which the mix was chosen.
+                        type: number
+                      outgrown:
+                        description: The requests a second that last made the mix grow.
                         type: number
                       grownAt:
                         format: date-time
@@ -6424,6 +6434,9 @@ spec:
                         description: When the last of those was found.
                       slowdown:
                         description: How many times as long real requests take as those that verification timed.
+                        type: number
+                      rowsPerRequest:
+                        description: The rows that a real request has on average.
                         type: number
                       correctedAt:
                         format: date-time

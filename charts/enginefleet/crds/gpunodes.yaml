@@ -1225,6 +1225,10 @@ spec:
                                 type: array
                                 description: Latency against load, from one request at a time to as many as the
                                   pod can work on at once.
+                              batched:
+                                type: boolean
+                                description: Whether Triton batches requests. Each request of the curve then has
+                                  one row of `shape`.
                             required:
                             - requestsPerSecond
                             - basis

@@ -55,6 +55,8 @@ class CapacityStatus(Usage):
     """Whether any GPU has a price. Otherwise each costs 1, so that costs are in GPU hours."""
     slowdown: float = 1
     """How many times as long real requests take as those that verification timed."""
+    rows_per_request: float = 1
+    """The rows that a real request has on average, which decides how many share a batch."""
     observed_at: datetime | None = None
     """When load and latency last changed. They are absent while the routers cannot be read."""
     last_step: ScalingStep | None = None
@@ -92,9 +94,11 @@ class ScalingRecord(Schema):
     mix: list[GroupPods] = []
     """The pods that the model should have."""
     replicas: int = 0
-    """Their number, and that of the pods which leave once these have stayed ready."""
+    """Their number, and that of the pods which leave once these have taken over."""
     sized_for: float = 0
     """The requests a second for which the mix was chosen."""
+    outgrown: float = 0
+    """The requests a second that last made the mix grow."""
     grown_at: datetime | None = None
     """When the mix last gained a pod."""
     avoided: list[GpuGroup] = []
@@ -103,6 +107,8 @@ class ScalingRecord(Schema):
     """When the last of those was found."""
     slowdown: float = 1
     """How many times as long real requests take as those that verification timed."""
+    rows_per_request: float = 1
+    """The rows that a real request has on average."""
     corrected_at: datetime | None = None
     """When `slowdown` last changed."""
     missed_at: datetime | None = None

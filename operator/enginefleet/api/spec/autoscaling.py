@@ -41,7 +41,7 @@ class Autoscaling(Schema):
     @property
     def span_seconds(self) -> int:
         """The time over which the present load and latency are averaged."""
-        return min(self.scale_down_after_seconds // 2, 60)
+        return min(self.scale_down_after_seconds, 60)
 
     @property
     def poll_interval(self) -> timedelta:

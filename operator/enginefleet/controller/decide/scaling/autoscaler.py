@@ -1,5 +1,6 @@
 """Gathers what `policy` needs to scale one model to its latency target, and records the result."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,9 +11,10 @@ from enginefleet.api.spec.autoscaling import Autoscaling
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.scaling import steps
 from enginefleet.controller.decide.scaling.cheaper_nodes import wanted_instance_types
-from enginefleet.controller.decide.scaling.correction import Evidence, corrected, weigh
+from enginefleet.controller.decide.scaling.correction import Evidence, corrected, weigh, with_rows
 from enginefleet.controller.decide.scaling.curve import Curve
-from enginefleet.controller.decide.scaling.load import peak_rate, present_rate, with_backlog
+from enginefleet.controller.decide.scaling.load import peak_rate, present_rate, with_backlog, with_memory
+from enginefleet.controller.decide.scaling.mix import LEAST_SURCHARGE
 from enginefleet.controller.decide.scaling.policy import (
     ANY_GPU,
     Choice,
@@ -22,6 +24,7 @@ from enginefleet.controller.decide.scaling.policy import (
     capacity_of,
     choose,
     running_in,
+    with_surcharge,
 )
 from enginefleet.controller.decide.scaling.quota import pods_within_quota
 from enginefleet.controller.decide.scaling.shortfall import why_target_is_missed
@@ -40,6 +43,8 @@ def autoscale(
     context = own.context
     record = steps.with_avoided(history.scaling or ScalingRecord(), gpus, own, options.window * _WINDOWS_AVOIDED)
     gpus, measured = replace(gpus, avoided=record.avoided), _slowest_curves(gpus, outgoing)
+    record = with_rows(record, routers.load)
+    measured = {name: curve.with_rows(record.rows_per_request) for name, curve in measured.items()}
     if own.is_asleep or not measured:
         pods = options.min_replicas if own.is_asleep else max(own.wanted_replicas, options.min_replicas)
         waiting = Counter({ANY_GPU: min(pods, options.max_replicas)})
@@ -64,12 +69,17 @@ def autoscale(
     demand = _demand(scaling, own, may_shrink=may_shrink)
     if outgoing:
         demand = replace(demand, reserve=_reserve(last, scaling, gpus, own))
+    supplies = with_surcharge(supplies, _move_surcharge(record, own))
     choice, is_quota_bound = _choose(options, last, supplies, demand, own, is_replacing=bool(outgoing))
 
     if choice.mix != (before := mix_of(record)) and (running or choice.mix.total() > options.min_replicas):
         step = steps.scaling_step(before, choice.mix, supplies, _cause(options, scaling.load, demand), own)
         record = record.replace(last_step=step)
-    record = steps.with_mix(record, choice.mix, gpus, own, is_replacing=bool(outgoing))
+    if (load := scaling.load) and choice.mix - last.mix and capacity_of(last.mix, supplies) < (demand.now or 0):
+        record = record.replace(outgrown=float(f"{present_rate(load.arrivals, load.span_seconds, load.queued):.4g}"))
+    ready = max(len(own.available), own.model.status.available_replicas)  # the latter counts a canary's pods too
+    are_routed = not routers.silent and routers.counters_of_ready.pods >= ready
+    record = steps.with_mix(record, choice.mix, gpus, own, is_replacing=bool(outgoing), are_routed=are_routed)
     # A mix that is sized for no load must still be told from one that was never sized.
     scaling = replace(scaling, record=record.replace(sized_for=max(float(f"{choice.sized_for:.4g}"), 1e-6)))
     is_beyond_help = evidence is not None and evidence.is_beyond_help(record)
@@ -101,7 +111,8 @@ def _learn(
     assert scaling.record
     assert scaling.gpus
     now = own.context.now
-    is_settled = all(pod.ready_at and now - pod.ready_at >= options.window for pod in own.available)
+    changes = [*(pod.ready_at for pod in own.available), step.time if (step := scaling.record.last_step) else None]
+    is_settled = all(now - change >= options.window for change in changes if change)
     capacity = capacity_of(scaling.gpus.groups_of(own.available), scaling.supplies)
     if not (load and (evidence := weigh(load, measured, options.target_seconds, capacity, is_settled=is_settled))):
         return scaling.record, None
@@ -118,16 +129,27 @@ def _is_quiet(record: ScalingRecord, options: Autoscaling, own: Workload) -> boo
     return not own.paused and (not record.grown_at or own.context.has_passed(options.window, record.grown_at))
 
 
+def _move_surcharge(record: ScalingRecord, own: Workload) -> float:
+    """A move must make up for the time in which both pods cost, within as long as the present mix has lasted."""
+    overlap = steps.start_seconds(own) + own.model.spec.rollout.drain_seconds
+    since = record.last_step.time if record.last_step else record.grown_at
+    lasted = (own.context.now - since).total_seconds() if since else math.inf
+    return max(1 + overlap / max(lasted, 1), LEAST_SURCHARGE)
+
+
 def _demand(scaling: Scaling, own: Workload, *, may_shrink: bool) -> Demand:
     assert scaling.gpus
+    assert scaling.record
     if not (load := scaling.load):
         return Demand()
     ready, lost = own.available, steps.lost_pods(own)
     # Where most pods fail, more would only fail too.
     unusable = capacity_of(scaling.gpus.groups_of(lost if len(lost) <= len(ready) else []), scaling.supplies)
     capacity = capacity_of(scaling.gpus.groups_of(ready), scaling.supplies)
-    now = with_backlog(present_rate(load.arrivals, load.span_seconds), load.queued, capacity, steps.start_seconds(own))
-    peak = peak_rate(load.arrivals, load.span_seconds)
+    now = with_backlog(
+        present_rate(load.arrivals, load.span_seconds, load.queued), load.queued, capacity, steps.start_seconds(own)
+    )
+    peak = with_memory(peak_rate(load.arrivals, load.span_seconds), scaling.record.outgrown, load.span_seconds)
     return Demand(now + unusable * bool(now), peak + unusable * bool(peak) if may_shrink else None)
 
 
@@ -161,7 +183,7 @@ def _choose(
 def _cause(options: Autoscaling, load: RouterLoad | None, demand: Demand) -> str:
     if not load:
         return "the load is not known"
-    now, peak = present_rate(load.arrivals, load.span_seconds), peak_rate(load.arrivals, load.span_seconds)
+    now, peak = present_rate(load.arrivals, load.span_seconds, load.queued), peak_rate(load.arrivals, load.span_seconds)
     queued = f", and {load.queued} queued" if load.queued else ""
     window = f", and at most {peak:.4g} in {options.scale_down_after_seconds} s" if demand.peak is not None else ""
     return f"{now:.4g} requests a second{queued}{window}, for a target of {options.target_latency_ms} ms"

@@ -3,7 +3,6 @@
 The curves give the ratio between GPU classes. One factor, the slowdown, corrects the level of them all.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -17,6 +16,7 @@ from enginefleet.controller.views.router import ClassLoad, RouterLoad
 _MIN_ANSWERS, _MIN_LATE = 10, 3
 _RANGE = (0.01, 1000)
 _TOLERANCE, _TOLERANCE_FAR_FROM_TARGET = 1.1, 1.3
+_MAX_FALL = 1.5
 _STEP_AFTER_MISS, _MAX_FOR_MISSES = 1.25, 2
 _WINDOWS_KEPT_AFTER_MISS = 10
 
@@ -38,7 +38,7 @@ class Evidence:
 def weigh(
     load: RouterLoad, curves: Mapping[str, Curve], target_seconds: float, capacity: float, *, is_settled: bool
 ) -> Evidence | None:
-    """Returns the evidence, or None if there are too few answers. Unless pods are settled, a queue proves nothing."""
+    """Returns the evidence, or None if there are too few answers. Queues count only at pods that should cope."""
     classes = {
         name: seen for name, seen in load.classes.items() if name in curves and seen.answered and seen.pod_seconds
     }
@@ -46,14 +46,22 @@ def weigh(
     if total.answered < _MIN_ANSWERS:
         return None
     peak = peak_rate(recent, load.span_seconds)
+    is_settled = is_settled and peak <= capacity
     burstiness = peak * len(recent) / sum(recent) if any(recent) else 1
     each = [(seen.answered, _slowdown(seen, curves[name], burstiness, is_settled)) for name, seen in classes.items()]
     is_missed = total.late >= _MIN_LATE and total.late > total.timed * (1 - QUANTILE)
     return Evidence(
         slowdown=sum(answered * slowdown for answered, slowdown in each) / total.answered,
         is_near_target=(total.quantile_seconds(QUANTILE) or 0) > target_seconds / 2,
-        is_unexplained_miss=is_missed and is_settled and peak <= capacity,
+        is_unexplained_miss=is_missed and is_settled,
     )
+
+
+def with_rows(record: ScalingRecord, load: RouterLoad | None) -> ScalingRecord:
+    """Records the rows of a request, unless they differ only by chance from those recorded."""
+    rows, was = (load and load.rows_per_request) or record.rows_per_request, record.rows_per_request
+    is_new = max(rows / was, was / rows) > _TOLERANCE_FAR_FROM_TARGET or rows == 1
+    return record.replace(rows_per_request=float(f"{rows:.2g}")) if is_new else record
 
 
 def corrected(
@@ -62,7 +70,7 @@ def corrected(
     """Raises the slowdown at once, and lowers it step by step. Small differences are noise, and change nothing."""
     was, now = record.slowdown, context.now
     tolerance = _TOLERANCE if evidence.is_near_target else _TOLERANCE_FAR_FROM_TARGET
-    has_new_answers = not record.corrected_at or now - record.corrected_at >= window / 2
+    has_new_answers = not record.corrected_at or now - record.corrected_at >= window
     has_missed = record.missed_at and now - record.missed_at < window * _WINDOWS_KEPT_AFTER_MISS
     if evidence.slowdown > was * tolerance:
         slowdown = evidence.slowdown
@@ -74,7 +82,7 @@ def corrected(
         and evidence.slowdown < was / _TOLERANCE
         and not (has_missed or evidence.is_near_target)
     ):
-        slowdown = math.sqrt(was * evidence.slowdown)
+        slowdown = max(evidence.slowdown, was / _MAX_FALL)
     else:
         return record
     return record.replace(slowdown=float(f"{slowdown:.3g}"), corrected_at=now)

@@ -4,14 +4,19 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-_DEVIATIONS = 3  # random arrivals seldom crowd together by more
+# Random arrivals crowd together by three deviations every few minutes, so that counts only if a queue confirms it.
+_DEVIATIONS, _DEVIATIONS_WITH_QUEUE = 5, 3
+_LEAST_FALL = 0.1
 
 
-def present_rate(arrivals: Sequence[int], span: int) -> float:
+def present_rate(arrivals: Sequence[int], span: int, queued: int = 0) -> float:
     """Returns the mean of the last `span` seconds, or the rate of a burst that has just begun. The newest is first."""
     totals = [0, *accumulate(arrivals[:span])]
     steady = totals[-1] / max(len(totals) - 1, 1)
-    return max([steady, *(totals[n] / n for n in _shorter(len(totals) - 1) if _is_burst(totals[n], n, steady))])
+    deviations = _DEVIATIONS_WITH_QUEUE if queued else _DEVIATIONS
+    return max(
+        [steady, *(totals[n] / n for n in _shorter(len(totals) - 1) if _is_burst(totals[n], n, steady, deviations))]
+    )
 
 
 def peak_rate(arrivals: Sequence[int], span: int) -> float:
@@ -25,14 +30,21 @@ def peak_rate(arrivals: Sequence[int], span: int) -> float:
     return max([steady, *(count / n for n, count in most.items() if _is_burst(count, n, steady))])
 
 
+def with_memory(peak: float, outgrown: float, span: int) -> float:
+    """Returns the rate that last made the mix grow, unless the peak is clearly lower, so that no mix flaps."""
+    fall = max(_DEVIATIONS * math.sqrt(outgrown / span), _LEAST_FALL * outgrown)
+    return max(peak, outgrown) if peak > outgrown - fall else peak
+
+
 def with_backlog(rate: float, queued: int, capacity: float, start_seconds: float) -> float:
-    """Adds the rate that clears, in the time of a pod's start, the requests that will wait once new pods are ready."""
-    return min(rate + max(rate - capacity, 0) + queued / start_seconds, 2 * rate)
+    """Adds the rate that clears the queue that waits once new pods are ready, in twice their start's time."""
+    return min(rate + (max(rate - capacity, 0) + queued / start_seconds) / 2, 2 * rate)
 
 
 def _shorter(span: int) -> Iterator[int]:
     return (1 << power for power in range((span - 1).bit_length()) if span)
 
 
-def _is_burst(count: int, seconds: int, steady: float) -> bool:
-    return count - _DEVIATIONS * math.sqrt(count) > steady * seconds
+def _is_burst(count: int, seconds: int, steady: float, deviations: float = _DEVIATIONS) -> bool:
+    # The square root of a Poisson count has a deviation of a half, whatever its mean.
+    return math.sqrt(count) - math.sqrt(steady * seconds) > deviations / 2

@@ -1,7 +1,7 @@
 """Decides whether a model's mix of pods grows, shrinks, moves or stays. It knows only numbers.
 
 The mix grows as soon as the load exceeds its capacity. It gets cheaper only when the highest load of a whole window
-would have fitted with room to spare. The gap between the two keeps it from flapping.
+would have fitted with room to spare.
 """
 
 import math
@@ -16,9 +16,8 @@ from enginefleet.controller.decide.scaling.mix import Supply, cheapest_mix
 ANY_GPU = GpuGroup()
 """The group of the pods for which no GPU is free. They wait for one, as any pending pod does."""
 
-HEADROOM, SHRINK_AT = 1.05, 1.1
-"""A mix that does not hold the load grows to `HEADROOM` times it. A cheaper one must hold `SHRINK_AT` times the
-window's peak."""
+HEADROOM = 1.05
+"""A new mix holds this many times the load."""
 _SURCHARGE_IN_GROWTH = 1.3
 
 Mix = Counter[GpuGroup]
@@ -57,12 +56,12 @@ def choose(last: Choice, supplies: Supplies, demand: Demand, limits: Limits) -> 
     """Returns the next choice. The part of the last mix that cannot be had any more is chosen again."""
     kept, now = _attainable(last.mix, supplies, limits), demand.now or 0
     must_grow = capacity_of(last.mix, supplies) < now
-    load = last.sized_for if demand.peak is None else min(last.sized_for, max(demand.peak, now) * SHRINK_AT)
+    load = last.sized_for if demand.peak is None else min(last.sized_for, max(demand.peak, now) * HEADROOM)
     load = max(load, now * HEADROOM if must_grow else now)
     is_whole = kept == last.mix and limits.least <= kept.total() <= limits.most
 
     if is_whole and not (must_grow or demand.reserve):
-        return last if demand.peak is None else _cheaper(last, supplies, max(demand.peak, now) * SHRINK_AT, limits)
+        return last if demand.peak is None else _cheaper(last, supplies, max(demand.peak, now) * HEADROOM, limits)
     may_replace = limits.may_stop_pods and (must_grow or demand.peak is not None)
     if may_replace or kept.total() > limits.most:
         mix = _cheapest(with_surcharge(supplies, _SURCHARGE_IN_GROWTH), load, limits)

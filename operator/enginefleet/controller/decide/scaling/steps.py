@@ -1,4 +1,4 @@
-"""Records a new mix, and keeps the pods that it leaves out until its own have stayed ready."""
+"""Records a new mix, and keeps the pods that it leaves out until its own have taken over."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -58,11 +58,17 @@ def is_overtaken(record: ScalingRecord, running: Mix) -> bool:
     return (mix_of(record) - running).total() > max(record.replicas - running.total(), 0)
 
 
-def with_mix(record: ScalingRecord, mix: Mix, gpus: Gpus, own: Workload, *, is_replacing: bool) -> ScalingRecord:
-    """Returns the record with this mix. While a rollout replaces pods, it is the rollout that keeps the old ones."""
+def with_mix(
+    record: ScalingRecord, mix: Mix, gpus: Gpus, own: Workload, *, is_replacing: bool, are_routed: bool = False
+) -> ScalingRecord:
+    """Returns the record with this mix. While a rollout replaces pods, it is the rollout that keeps the old ones.
+
+    A new pod takes over once it has stayed ready, or as soon as the routers send requests to all pods that are ready.
+    """
     lost = lost_pods(own)
-    is_complete = not mix - gpus.groups_of([*own.proven, *lost])
-    leaving = 0 if is_complete or is_replacing else (gpus.groups_of(own.placed) - mix).total()
+    is_complete = not mix - gpus.groups_of([*(own.available if are_routed else own.proven), *lost])
+    given_up = max(len(own.placed) - own.asked_replicas, 0)  # their Deployments have shrunk already
+    leaving = 0 if is_complete or is_replacing else max((gpus.groups_of(own.placed) - mix).total() - given_up, 0)
     return record.replace(
         mix=[GroupPods(group=group, pods=mix[group]) for group in sorted(mix, key=str)],
         replicas=mix.total() + leaving,

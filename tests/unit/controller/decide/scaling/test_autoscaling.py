@@ -2,7 +2,9 @@ from collections import Counter
 
 import pytest
 
+from enginefleet.api.interface import Speed
 from enginefleet.api.names import GPU_PRICE_LABEL
+from enginefleet.controller.decide.scaling.curve import Curve
 from enginefleet.controller.manifests.idle_pods import INSTANCE_TYPE_LABEL
 from enginefleet.kube import kinds
 from tests.unit.controller.decide.scaling.fleet import A100, GPUS, H100, L4, PRICES, STEPS, T4, WINDOW, fleet, scaled
@@ -165,6 +167,16 @@ def test_live_traffic_corrects_the_curve(size):
     assert cluster.classes_serving()[L4] <= 8
 
 
+def test_requests_of_many_rows_share_a_batch_with_fewer_others():
+    points = [
+        {"inFlight": rows, "latencyMs": ms, "requestsPerSecond": rows / ms * 1000} for rows, ms in ((1, 100), (8, 170))
+    ]
+    curve = Curve.of(Speed(requestsPerSecond=10, basis="Steady", curve=points, batched=True), streams=False)
+    assert curve.with_rows(4).idle_seconds == pytest.approx(0.13)
+    assert curve.with_rows(4).max_rate == pytest.approx(2 / 0.17)
+    assert curve.with_rows(5).max_rate == pytest.approx(1 / 0.14)
+
+
 def test_smaller_requests_need_fewer_pods():
     cluster = fleet(l4=8)
     cluster.traffic.size = lambda _: 0.2
@@ -239,7 +251,7 @@ def test_an_hpa_on_the_model_is_named_and_has_no_effect():
     assert len(cluster.pods()) == 1
 
 
-@pytest.mark.parametrize("rate", [3, 14, 45, 80])
+@pytest.mark.parametrize("rate", [2, 14, 45, 80])
 def test_a_rollout_holds_the_target_and_ends_as_cheap(rate):
     cluster = at(rate)
     before, was = cluster.serving(), cost(cluster)

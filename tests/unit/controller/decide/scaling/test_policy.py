@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from enginefleet.api.capacity import GpuGroup
-from enginefleet.controller.decide.scaling.load import peak_rate, present_rate
+from enginefleet.controller.decide.scaling.load import peak_rate, present_rate, with_memory
 from enginefleet.controller.decide.scaling.mix import Supply
 from enginefleet.controller.decide.scaling.policy import (
     ANY_GPU,
@@ -108,13 +108,15 @@ def test_a_steady_random_load_seldom_changes_the_mix():
             Limits(1, 24, 25),
         )
         arrivals = np.random.default_rng(seed).poisson(rate, 106 * window).tolist()
-        choice, grown_at, changes[rate] = Choice(Counter(), 0), 0, 0
+        choice, grown_at, outgrown, changes[rate] = Choice(Counter(), 0), 0, 0, 0
         for now in range(window, len(arrivals), window // 8):
             seen = arrivals[now - window : now][::-1]
-            demand = Demand(present_rate(seen, span), peak_rate(seen, span) if now - grown_at >= window else None)
+            peak = with_memory(peak_rate(seen, span), outgrown, span)
+            demand = Demand(present_rate(seen, span), peak if now - grown_at >= window else None)
             choice, last = choose(choice, supplies, demand, limits), choice
             supplies, limits = carried_out(choice, supplies, limits)
+            outgrown = demand.now if capacity_of(last.mix, supplies) < demand.now else outgrown
             grown_at = now if choice.mix - last.mix else grown_at
             changes[rate] += choice.mix != last.mix and now > 6 * window
-    assert max(changes.values()) <= 12, changes
-    assert sum(changes.values()) <= 4 * len(changes), changes
+    assert max(changes.values()) <= 6, changes
+    assert sum(changes.values()) <= 2 * len(changes), changes
