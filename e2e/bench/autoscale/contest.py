@@ -64,9 +64,9 @@ def open_fleet(*, keep: bool = False) -> Iterator[Lab]:
         lab.wait(MODEL, lambda status: status.engines == f"{len(CLASSES)}/{len(CLASSES)}", 300)
         await_steady_speeds(lab, MODEL)
         status = lab.wait(MODEL, lambda status: status.history.last_good)
-        speeds = {found.name: found.speed.requests_per_second for found in status.gpu_classes}
+        speeds = {found.name: (found.speed.requests_per_second, found.speed.shape) for found in status.gpu_classes}
         assert speeds.keys() == prices.keys(), speeds
-        print(f"Verification measured these requests a second: {speeds}", flush=True)
+        print(f"Verification measured these requests a second, at these shapes: {speeds}", flush=True)
         yield lab
 
 
@@ -88,7 +88,7 @@ def measure_steps(lab: Lab) -> dict[str, float]:
     for seed in range(_STEPS):
         run = _run(lab, contenders.enginefleet(lab), [peak] * _STEP_SECONDS, peak / _STEP_FACTOR, seed=seed)
         recoveries.append(run.last_late_moment)
-        print(f"Step: back within the target after {recoveries[-1]:.1f} s\n{run.timeline(1)}", flush=True)
+        print(f"Step: the last miss was due after {recoveries[-1]:.1f} s\n{run.timeline(1)}", flush=True)
     _start_afresh(lab)
     recovery, start = statistics.median(recoveries), replica_start_seconds(lab, MODEL)
     figures = {"autoscale_step_s": recovery, "autoscale_replica_s": start, "autoscale_step_ratio": recovery / start}
