@@ -261,11 +261,14 @@ class Cluster:
             if not due:
                 return
             for key in sorted(due, key=lambda key: isinstance(key, ModelKey) != self._models_first):
-                del self._due[key]
-                self.reconciles[key] += 1
-                if (again := self.reconciler.reconcile(key)) is not None:
-                    self._due.setdefault(key, self.api.now + again)
+                self._reconcile(key)
         raise AssertionError(f"the operator does not come to rest: {due}")
+
+    def _reconcile(self, key):
+        del self._due[key]
+        self.reconciles[key] += 1
+        if (again := self.reconciler.reconcile(key)) is not None:
+            self._due.setdefault(key, self.api.now + again)
 
     def _observe(self):
         jobs = (job for raw in self.api.all(kinds.GPU_NODE) for job in raw.get("spec", {}).get("revisions", []))
