@@ -6403,8 +6403,8 @@ spec:
                         description: Their number, and that of the pods which leave once these have taken over.
                         type: integer
                       sizedFor:
-                        description: The requests a second for which the mix was chosen.
                         type: number
+                        description: The requests a second for which the mix was chosen, if autoscaling chose it.
                       outgrown:
                         description: The requests a second that last made the mix grow.
                         type: number

@@ -95,8 +95,8 @@ class ScalingRecord(Schema):
     """The pods that the model should have."""
     replicas: int = 0
     """Their number, and that of the pods which leave once these have taken over."""
-    sized_for: float = 0
-    """The requests a second for which the mix was chosen."""
+    sized_for: float | None = None
+    """The requests a second for which the mix was chosen, if autoscaling chose it."""
     outgrown: float = 0
     """The requests a second that last made the mix grow."""
     grown_at: datetime | None = None

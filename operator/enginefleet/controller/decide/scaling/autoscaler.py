@@ -1,8 +1,7 @@
-"""Gathers what `policy` needs to scale one model to its latency target, and records the result."""
+"""Scales one model to its latency target: gives `policy` what was observed, and records its choice."""
 
 import math
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import replace
 
 from enginefleet.api.capacity import ScalingRecord
@@ -11,10 +10,8 @@ from enginefleet.api.spec.autoscaling import Autoscaling
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.scaling import steps
 from enginefleet.controller.decide.scaling.cheaper_nodes import wanted_instance_types
-from enginefleet.controller.decide.scaling.correction import Evidence, corrected, weigh, with_rows
-from enginefleet.controller.decide.scaling.curve import Curve
-from enginefleet.controller.decide.scaling.load import peak_rate, present_rate, with_backlog, with_memory
 from enginefleet.controller.decide.scaling.mix import LEAST_SURCHARGE
+from enginefleet.controller.decide.scaling.observation import Observation, observe
 from enginefleet.controller.decide.scaling.policy import (
     ANY_GPU,
     Choice,
@@ -23,105 +20,66 @@ from enginefleet.controller.decide.scaling.policy import (
     Supplies,
     capacity_of,
     choose,
+    pod_capacity,
     running_in,
     with_surcharge,
 )
 from enginefleet.controller.decide.scaling.quota import pods_within_quota
 from enginefleet.controller.decide.scaling.shortfall import why_target_is_missed
 from enginefleet.controller.decide.scaling.state import Scaling, mix_of
-from enginefleet.controller.decide.scaling.supply import Gpus, capacities_at
+from enginefleet.controller.decide.scaling.supply import Gpus
 from enginefleet.controller.decide.traffic.routers import Routers
-from enginefleet.controller.views.router import RouterLoad
 
-_WINDOWS_AVOIDED = 2
+_LEAST_RECORDED_CHANGE = 0.1
 
 
 def autoscale(
     options: Autoscaling, history: History, gpus: Gpus, outgoing: Gpus | None, routers: Routers, own: Workload
 ) -> Scaling:
     """Plans the mix of the pods in `own`. `outgoing` is for the release that a rollout is replacing, if any."""
-    context = own.context
-    record = steps.with_avoided(history.scaling or ScalingRecord(), gpus, own, options.window * _WINDOWS_AVOIDED)
-    gpus, measured = replace(gpus, avoided=record.avoided), _slowest_curves(gpus, outgoing)
-    record = with_rows(record, routers.load)
-    measured = {name: curve.with_rows(record.rows_per_request) for name, curve in measured.items()}
-    if own.is_asleep or not measured:
-        pods = options.min_replicas if own.is_asleep else max(own.wanted_replicas, options.min_replicas)
-        waiting = Counter({ANY_GPU: min(pods, options.max_replicas)})
-        record = steps.with_mix(record.replace(sized_for=0), waiting, gpus, own, is_replacing=True)
-        return _observed(options, record, gpus, measured, own)
+    load, is_replacing = None if own.is_asleep else routers.load, outgoing is not None
+    seen = observe(options, history.scaling or ScalingRecord(), gpus, outgoing, load, own)
+    scaling = Scaling(None, seen.gpus, seen.supplies, seen.curves, seen.capacities, load)
+    if own.is_asleep or not seen.curves:
+        return replace(scaling, record=_without_choice(options, seen, own))
+    own.context.run_again_in(options.poll_interval)
 
-    context.run_again_in(options.poll_interval)
-    record, evidence = _learn(options, _observed(options, record, gpus, measured, own), measured, routers.load, own)
-    scaling = replace(_observed(options, record, gpus, measured, own), load=routers.load)
-    supplies, running = scaling.supplies, running_in(scaling.supplies)
+    seen, last = _last_choice(seen, own, is_replacing=is_replacing)
+    may_shrink = routers.have_seen_all_requests(options.window) and _is_quiet(seen.record, options, own)
+    demand = seen.demand(own, may_shrink=may_shrink and not is_replacing)
+    supplies = with_surcharge(seen.supplies, _move_surcharge(seen.record, own))
+    if is_replacing:
+        supplies, demand = _as_if_running(last, supplies), replace(demand, reserve=_reserve(last, seen, own))
+    choice, is_quota_bound = _choose(options, last, supplies, demand, own, is_replacing=is_replacing)
 
-    last = Choice(mix_of(record), record.sized_for)
-    if not record.sized_for and running:  # pods that served before are all kept, until the load is known
-        last = Choice(running, capacity_of(running, supplies))
-        record = steps.with_mix(record, running, gpus, own, is_replacing=True).replace(grown_at=context.now)
-    elif outgoing:
-        supplies = _as_if_running(last, supplies)
-    elif steps.is_overtaken(record, running):
-        last = replace(last, mix=(last.mix & running) + Counter({ANY_GPU: 1}))
-
-    may_shrink = routers.have_seen_all_requests(options.window) and not outgoing and _is_quiet(record, options, own)
-    demand = _demand(scaling, own, may_shrink=may_shrink)
-    if outgoing:
-        demand = replace(demand, reserve=_reserve(last, scaling, gpus, own))
-    supplies = with_surcharge(supplies, _move_surcharge(record, own))
-    choice, is_quota_bound = _choose(options, last, supplies, demand, own, is_replacing=bool(outgoing))
-
-    if choice.mix != (before := mix_of(record)) and (running or choice.mix.total() > options.min_replicas):
-        step = steps.scaling_step(before, choice.mix, supplies, _cause(options, scaling.load, demand), own)
-        record = record.replace(last_step=step)
-    if (load := scaling.load) and choice.mix - last.mix and capacity_of(last.mix, supplies) < (demand.now or 0):
-        record = record.replace(outgrown=float(f"{present_rate(load.arrivals, load.span_seconds, load.queued):.4g}"))
-    ready = max(len(own.available), own.model.status.available_replicas)  # the latter counts a canary's pods too
-    are_routed = not routers.silent and routers.counters_of_ready.pods >= ready
-    record = steps.with_mix(record, choice.mix, gpus, own, is_replacing=bool(outgoing), are_routed=are_routed)
-    # A mix that is sized for no load must still be told from one that was never sized.
-    scaling = replace(scaling, record=record.replace(sized_for=max(float(f"{choice.sized_for:.4g}"), 1e-6)))
-    is_beyond_help = evidence is not None and evidence.is_beyond_help(record)
+    record = _with_step(options, seen, choice, demand, own)
+    are_routed = _reach_all_pods(routers, own)
+    record = steps.with_mix(record, choice.mix, seen.gpus, own, is_replacing=is_replacing, are_routed=are_routed)
+    scaling = replace(scaling, record=record)
     return replace(
         scaling,
-        problem=why_target_is_missed(options, scaling, is_quota_bound=is_quota_bound, is_beyond_help=is_beyond_help),
-        wanted_instance_types=wanted_instance_types(options, scaling, demand, own),
+        problem=why_target_is_missed(options, scaling.mix, seen, is_quota_bound=is_quota_bound),
+        wanted_instance_types=wanted_instance_types(options, replace(scaling, supplies=supplies), demand, own),
     )
 
 
-def _slowest_curves(gpus: Gpus, outgoing: Gpus | None) -> dict[str, Curve]:
-    """Returns each class's curve. In a rollout, it is that of the slower release."""
-    both: Sequence[tuple[str, Curve]] = [*gpus.curves.items(), *(outgoing.curves.items() if outgoing else ())]
-    return dict(sorted(both, key=lambda entry: -entry[1].max_rate))
+def _without_choice(options: Autoscaling, seen: Observation, own: Workload) -> ScalingRecord:
+    """Leaves the GPUs to the scheduler, for a model that sleeps or has no measured speed yet."""
+    pods = options.min_replicas if own.is_asleep else max(own.wanted_replicas, options.min_replicas)
+    mix = Counter({ANY_GPU: min(pods, options.max_replicas)})
+    return steps.with_mix(seen.record.replace(sized_for=None), mix, seen.gpus, own, is_replacing=True)
 
 
-def _observed(
-    options: Autoscaling, record: ScalingRecord, gpus: Gpus, measured: dict[str, Curve], own: Workload
-) -> Scaling:
-    curves = {name: curve.slowed(record.slowdown) for name, curve in measured.items()}
-    obtainable = {name for group in gpus.free + gpus.groups_of(own.placed) for name in group.classes}
-    capacities = capacities_at(options.target_seconds, curves, obtainable)
-    return Scaling(record, gpus, gpus.supplies(capacities, own.placed), curves, capacities)
-
-
-def _learn(
-    options: Autoscaling, scaling: Scaling, measured: dict[str, Curve], load: RouterLoad | None, own: Workload
-) -> tuple[ScalingRecord, Evidence | None]:
-    assert scaling.record
-    assert scaling.gpus
-    now = own.context.now
-    changes = [*(pod.ready_at for pod in own.available), step.time if (step := scaling.record.last_step) else None]
-    is_settled = all(now - change >= options.window for change in changes if change)
-    capacity = capacity_of(scaling.gpus.groups_of(own.available), scaling.supplies)
-    if not (load and (evidence := weigh(load, measured, options.target_seconds, capacity, is_settled=is_settled))):
-        return scaling.record, None
-    return corrected(scaling.record, evidence, options.window, own.context, is_settled=is_settled), evidence
-
-
-def _as_if_running(last: Choice, supplies: Supplies) -> Supplies:
-    """Counts the mix's pods as running and no others, since a rollout has pods come and go on GPUs outside it."""
-    return {group: replace(supply, running=last.mix[group]) for group, supply in supplies.items()}
+def _last_choice(seen: Observation, own: Workload, *, is_replacing: bool) -> tuple[Observation, Choice]:
+    """Returns the choice to go on from, by what the pods really got."""
+    record, running = seen.record, running_in(seen.supplies)
+    if record.sized_for is None and running:  # pods that served before are all kept, until the load is known
+        record = steps.with_mix(record, running, seen.gpus, own, is_replacing=True).replace(grown_at=own.context.now)
+        return replace(seen, record=record), Choice(running, capacity_of(running, seen.supplies))
+    mix = mix_of(record)
+    if not is_replacing and steps.is_overtaken(record, running):
+        mix = (mix & running) + Counter({ANY_GPU: 1})  # which `choose` always tries to replace
+    return seen, Choice(mix, record.sized_for or 0)
 
 
 def _is_quiet(record: ScalingRecord, options: Autoscaling, own: Workload) -> bool:
@@ -137,29 +95,17 @@ def _move_surcharge(record: ScalingRecord, own: Workload) -> float:
     return max(1 + overlap / max(lasted, 1), LEAST_SURCHARGE)
 
 
-def _demand(scaling: Scaling, own: Workload, *, may_shrink: bool) -> Demand:
-    assert scaling.gpus
-    assert scaling.record
-    if not (load := scaling.load):
-        return Demand()
-    ready, lost = own.available, steps.lost_pods(own)
-    # Where most pods fail, more would only fail too.
-    unusable = capacity_of(scaling.gpus.groups_of(lost if len(lost) <= len(ready) else []), scaling.supplies)
-    capacity = capacity_of(scaling.gpus.groups_of(ready), scaling.supplies)
-    now = with_backlog(
-        present_rate(load.arrivals, load.span_seconds, load.queued), load.queued, capacity, steps.start_seconds(own)
-    )
-    peak = with_memory(peak_rate(load.arrivals, load.span_seconds), scaling.record.outgrown, load.span_seconds)
-    return Demand(now + unusable * bool(now), peak + unusable * bool(peak) if may_shrink else None)
+def _as_if_running(last: Choice, supplies: Supplies) -> Supplies:
+    """Counts the mix's pods as running and no others, since a rollout has pods come and go on GPUs outside it."""
+    return {group: replace(supply, running=last.mix[group]) for group, supply in supplies.items()}
 
 
-def _reserve(last: Choice, scaling: Scaling, gpus: Gpus, own: Workload) -> float:
+def _reserve(last: Choice, seen: Observation, own: Workload) -> float:
     """Returns the capacity of the largest pod still to be replaced, if no free GPU could take its place alone."""
-    new = [gpus.group_of(pod) for pod in own.of(gpus.placement.release).placed]
-    left = steps.unmatched(last.mix, new, scaling.supplies)
+    new = [seen.gpus.group_of(pod) for pod in own.of(seen.gpus.placement.release).placed]
     largest, largest_free = (
-        max((capacity_of({group: 1}, scaling.supplies) for group in groups if group != ANY_GPU), default=0)
-        for groups in (left, gpus.free)
+        max((pod_capacity(group, seen.supplies) for group in groups if group != ANY_GPU), default=0)
+        for groups in (steps.unmatched(last.mix, new, seen.supplies), seen.gpus.free)
     )
     return largest if 0 < largest_free < largest else 0
 
@@ -180,10 +126,28 @@ def _choose(
     return choose(last, supplies, demand, replace(limits, most=most, new_pods=allowed)), True
 
 
-def _cause(options: Autoscaling, load: RouterLoad | None, demand: Demand) -> str:
-    if not load:
+def _with_step(options: Autoscaling, seen: Observation, choice: Choice, demand: Demand, own: Workload) -> ScalingRecord:
+    """Records why the mix changes. While it stays, the load's noise must not cause writes."""
+    record, before, load = seen.record, mix_of(seen.record), round(choice.sized_for, 3)
+    if choice.mix == before:
+        is_same = record.sized_for is not None and math.isclose(load, record.sized_for, rel_tol=_LEAST_RECORDED_CHANGE)
+        return record if is_same else record.replace(sized_for=load)
+    if choice.mix - before and capacity_of(before, seen.supplies) < (demand.now or 0):
+        record = record.replace(outgrown=round(seen.rate, 3))
+    if own.placed or choice.mix.total() > options.min_replicas:  # a model's first pods are no step
+        step = steps.scaling_step(before, choice.mix, seen.supplies, _cause(options, seen, demand), own)
+        record = record.replace(last_step=step)
+    return record.replace(sized_for=load)
+
+
+def _cause(options: Autoscaling, seen: Observation, demand: Demand) -> str:
+    if not seen.load:
         return "the load is not known"
-    now, peak = present_rate(load.arrivals, load.span_seconds, load.queued), peak_rate(load.arrivals, load.span_seconds)
-    queued = f", and {load.queued} queued" if load.queued else ""
-    window = f", and at most {peak:.4g} in {options.scale_down_after_seconds} s" if demand.peak is not None else ""
-    return f"{now:.4g} requests a second{queued}{window}, for a target of {options.target_latency_ms} ms"
+    queued = f", and {seen.load.queued} queued" if seen.load.queued else ""
+    window = f", and at most {seen.peak:.4g} in {options.scale_down_after_seconds} s" if demand.peak is not None else ""
+    return f"{seen.rate:.4g} requests a second{queued}{window}, for a target of {options.target_latency_ms} ms"
+
+
+def _reach_all_pods(routers: Routers, own: Workload) -> bool:
+    ready = max(len(own.available), own.model.status.available_replicas)  # the latter counts a canary's pods too
+    return not routers.silent and routers.counters_of_ready.pods >= ready

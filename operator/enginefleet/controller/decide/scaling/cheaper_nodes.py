@@ -32,7 +32,7 @@ def wanted_instance_types(options: Autoscaling, scaling: Scaling, demand: Demand
         known = sorted({node.node.labels.get(INSTANCE_TYPE_LABEL, "") for node in small} - {""})
         if known and group in supplies and not any(node.free_slots for node in nodes):
             types[group] = known
-    last, limits = Choice(mix, scaling.record.sized_for), Limits(options.min_replicas, options.max_replicas, 1)
+    last, limits = Choice(mix, scaling.record.sized_for or 0), Limits(options.min_replicas, options.max_replicas, 1)
     for group in sorted(types, key=lambda group: supplies[group].weight):
         choice = choose(last, supplies | {group: replace(supplies[group], free=1)}, demand, limits)
         if choice.mix[group] > mix[group] and pods_within_quota(own, 1):

@@ -21,7 +21,7 @@ _AVOIDED_FOR = timedelta(minutes=10)
 def prefer(history: History, gpus: Gpus, own: Workload, *, is_replacing: bool) -> Scaling:
     """The scheduler places new pods. A pod that it put on a lesser class moves once a better one has a free GPU."""
     replicas = own.model.spec.replicas
-    record = with_avoided((history.scaling or ScalingRecord()).replace(sized_for=0), gpus, own, _AVOIDED_FOR)
+    record = with_avoided((history.scaling or ScalingRecord()).replace(sized_for=None), gpus, own, _AVOIDED_FOR)
     gpus = replace(gpus, avoided=record.avoided)
     supplies = gpus.supplies({}, own.placed)
     running = running_in(supplies)

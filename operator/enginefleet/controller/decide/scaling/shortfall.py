@@ -4,21 +4,20 @@ from collections import Counter
 
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.spec.autoscaling import Autoscaling
-from enginefleet.controller.decide.scaling.load import peak_rate
-from enginefleet.controller.decide.scaling.policy import ANY_GPU, capacity_of
-from enginefleet.controller.decide.scaling.state import Scaling
+from enginefleet.controller.decide.scaling.observation import Observation
+from enginefleet.controller.decide.scaling.policy import ANY_GPU, Mix, capacity_of
 from enginefleet.controller.decide.scaling.steps import describe
 from enginefleet.controller.views.router import ClassLoad
 from enginefleet.diagnosis import Failure, Reason
 
 
 def why_target_is_missed(
-    options: Autoscaling, scaling: Scaling, *, is_quota_bound: bool, is_beyond_help: bool
+    options: Autoscaling, chosen: Mix, seen: Observation, *, is_quota_bound: bool
 ) -> Problem | None:
     """Returns a problem only if the pods that were chosen and have GPUs will not meet the target either."""
-    target, load = f"the target of {options.target_latency_ms} ms", scaling.load
-    mix = scaling.mix - Counter({ANY_GPU: scaling.mix[ANY_GPU]})
-    idle = {name: curve.idle_seconds for name, curve in scaling.curves.items()}
+    target, load = f"the target of {options.target_latency_ms} ms", seen.load
+    mix = chosen - Counter({ANY_GPU: chosen[ANY_GPU]})
+    idle = {name: curve.idle_seconds for name, curve in seen.curves.items()}
     lines = [f"an idle pod on {name} takes {seconds * 1000:.4g} ms" for name, seconds in sorted(idle.items())]
     if not (fast := sorted(name for name in idle if idle[name] <= options.target_seconds)):
         fastest = min(idle, key=idle.__getitem__)
@@ -31,18 +30,16 @@ def why_target_is_missed(
         return None
 
     # The window's peak, so that the problem does not come and go with every burst.
-    rate, capacity = peak_rate(load.arrivals, load.span_seconds), capacity_of(mix, scaling.supplies)
+    rate, capacity = seen.peak, capacity_of(mix, seen.supplies)
     numbers = f"the load is {rate:.3g} requests a second, and {describe(mix)} hold {capacity:.3g} within {target}"
     if rate > capacity and mix.total() >= options.max_replicas:
         return _problem(Reason.MAX_REPLICAS_REACHED, f"{numbers}; maxReplicas is {options.max_replicas}", [numbers])
-    if rate > capacity and (is_quota_bound or scaling.mix[ANY_GPU]):
+    if rate > capacity and (is_quota_bound or chosen[ANY_GPU]):
         why = "the namespace's quota admits no more pods" if is_quota_bound else "no other GPU is free"
         return _problem(Reason.NO_GPU_FOR_LOAD, f"{numbers}; {why}", [numbers])
-    if is_beyond_help:
-        seen = ClassLoad.total(load.classes.values())
-        message = (
-            f"{seen.late} of the last {seen.timed} answers missed {target}, though the pods have capacity to spare"
-        )
+    if seen.is_beyond_help:
+        answers = ClassLoad.total(load.classes.values())
+        message = f"{answers.late} of the last {answers.timed} answers missed {target}, with capacity to spare"
         return _problem(Reason.TOO_SLOW_FOR_TARGET, message, [numbers])
     return None
 

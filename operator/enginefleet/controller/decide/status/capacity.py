@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from enginefleet.api.capacity import CapacityStatus, ClassUsage, GpuGroup, Usage
+from enginefleet.api.model_status import FailureInfo, ModelStatus
 from enginefleet.api.names import GPU_PRICE_LABEL
 from enginefleet.api.spec.autoscaling import Autoscaling
 from enginefleet.controller.decide.common.prices import price_of_label
@@ -28,6 +29,15 @@ def capacity_status(scaling: Scaling, workload: Workload) -> CapacityStatus | No
         ):
             return before
     return status.replace(observed_at=now)
+
+
+def missed_target(scaling: Scaling, capacity: CapacityStatus | None, before: ModelStatus) -> list[FailureInfo]:
+    """Returns the failure to meet the latency target, if any. Its numbers are refreshed only with the other figures."""
+    if not scaling.problem:
+        return []
+    last = before.last_failure_info
+    is_current = last and last.reason == scaling.problem.reason and capacity == before.capacity
+    return [last if last and is_current else FailureInfo(**dict(scaling.problem))]
 
 
 def hpa_conflict(workload: Workload) -> str | None:

@@ -13,7 +13,7 @@ from enginefleet.controller.decide.common.pod_problems import recent_crashes
 from enginefleet.controller.decide.placement.class_status import SKIPPED, class_statuses, unknown_preferences
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.canary import canary_status
-from enginefleet.controller.decide.status.capacity import capacity_status, hpa_conflict, invalid_price
+from enginefleet.controller.decide.status.capacity import capacity_status, hpa_conflict, invalid_price, missed_target
 from enginefleet.controller.decide.status.decisions import Decisions
 from enginefleet.controller.decide.status.failures import current_failures
 from enginefleet.controller.decide.status.state import NEEDS_A_PERSON, StateSummary, derive_state
@@ -34,7 +34,8 @@ def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
     if wait and overdue:
         failures.insert(0 if wait.reason in NEEDS_A_PERSON else len(failures), FailureInfo(**dict(overdue)))
     # A missed latency target explains neither a wait nor why the model is not ready.
-    missed = [FailureInfo(**dict(problem)) for problem in [decisions.scaling.problem] if problem]
+    capacity = capacity_status(decisions.scaling, workload)
+    missed = missed_target(decisions.scaling, capacity, model.status)
     summary = derive_state(decisions, failures + missed * decisions.is_serving, wait, bool(overdue))
     failures += missed
 
@@ -67,7 +68,7 @@ def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
         placeholders=decisions.placeholders.count,
         operator_namespace=decisions.snapshot.settings.namespace,
         gpu_classes=classes,
-        capacity=capacity_status(decisions.scaling, workload),
+        capacity=capacity,
         interface=interface,
         interface_change=rollout.interface_change,
         source=decisions.source.pinned,

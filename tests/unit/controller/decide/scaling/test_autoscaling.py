@@ -52,9 +52,8 @@ def test_a_burst_is_absorbed_within_seconds_and_the_model_stays_ready():
 
 def test_it_shrinks_only_after_the_window_and_the_dearest_go_first():
     cluster = at(80)
-    before = cluster.classes_serving()
-    cluster.load(14, WINDOW // 2 - 1)
-    assert cluster.classes_serving() == before
+    cluster.load(14, WINDOW * 3 // 4)
+    assert cluster.status().capacity.capacity_per_second > 80 * 0.95  # chance hides a smaller difference
     assert cluster.load(14, 3 * WINDOW) > 0.99
     assert cluster.classes_serving() == {L4: 2}
 
@@ -134,6 +133,7 @@ def test_a_model_that_is_too_slow_everywhere_serves_on_the_fastest_gpu_and_says_
     assert cluster.status().condition("Ready").status == "True"
 
 
+@pytest.mark.long
 def test_at_max_replicas_it_moves_to_the_fastest_gpus_and_then_says_so():
     cluster, most = at(5, autoscaling={"maxReplicas": 2}), [0]
     cluster.after_each_change = lambda: most.append(len(cluster.pods()))
@@ -251,7 +251,7 @@ def test_an_hpa_on_the_model_is_named_and_has_no_effect():
     assert len(cluster.pods()) == 1
 
 
-@pytest.mark.parametrize("rate", [2, 14, 45, 80])
+@pytest.mark.parametrize("rate", [14, *(pytest.param(rate, marks=pytest.mark.long) for rate in (2, 45, 80))])
 def test_a_rollout_holds_the_target_and_ends_as_cheap(rate):
     cluster = at(rate)
     before, was = cluster.serving(), cost(cluster)
@@ -262,6 +262,7 @@ def test_a_rollout_holds_the_target_and_ends_as_cheap(rate):
     assert cluster.status().state == "Ready"
 
 
+@pytest.mark.long
 def test_a_rollout_of_the_only_fast_pod_starts_slow_ones_first():
     cluster = at(25, fleet(prices={T4: 3, H100: 7}, t4=9, h100=1), autoscaling={"maxReplicas": 10})
     assert cluster.classes_serving() == {H100: 1}
@@ -361,6 +362,15 @@ def test_the_status_gives_each_classs_load_and_cost():
     assert 100 < used.p99_ms < 2000
     assert used.cost_per_million_requests == pytest.approx(1.6 / 3600 / used.requests_per_second * 1e6, rel=0.02)
     assert Counter(entry.price_per_hour for entry in capacity.classes) == Counter(PRICES.values())
+
+
+def test_an_overloaded_model_does_not_write_its_status_at_every_look():
+    cluster, versions = at(5, autoscaling={"maxReplicas": 1}), set()
+    cluster.load(60, 3 * WINDOW)
+    cluster.after_each_change = lambda: versions.add(str(cluster.status()))
+    cluster.load(60, 2 * WINDOW)
+    assert cluster.reason() == "MaxReplicasReached"
+    assert len(versions) <= 2 * WINDOW / 4 + 3
 
 
 def test_an_idle_model_writes_nothing():
