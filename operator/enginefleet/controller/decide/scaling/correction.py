@@ -3,9 +3,10 @@
 The curves give the ratio between GPU classes. One factor, the slowdown, corrects the level of them all.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from statistics import fmean
 
 from enginefleet.api.capacity import ScalingRecord
 from enginefleet.controller.decide.context import PlanContext
@@ -25,33 +26,36 @@ _WINDOWS_KEPT_AFTER_MISS = 10
 class Evidence:
     """What the routers' latest answers say about the curves."""
 
-    slowdown: float
+    at_least: float
+    at_most: float
+    """The slowdown lies between these. They differ by the queues that a burst or a lack of pods may have caused."""
     is_near_target: bool
     is_unexplained_miss: bool
     """Whether the pods missed the target, though they have not changed and should have held the load."""
 
     def is_beyond_help(self, record: ScalingRecord) -> bool:
         """Whether the target is still missed after much capacity was added for misses, so that queues are no cause."""
-        return self.is_unexplained_miss and record.slowdown >= self.slowdown * _MAX_FOR_MISSES
+        return self.is_unexplained_miss and record.slowdown >= self.at_least * _MAX_FOR_MISSES
 
 
 def weigh(
     load: RouterLoad, curves: Mapping[str, Curve], target_seconds: float, capacity: float, *, is_settled: bool
 ) -> Evidence | None:
     """Returns the evidence, or None if there are too few answers. Queues count only at pods that should cope."""
-    classes = {
-        name: seen for name, seen in load.classes.items() if name in curves and seen.answered and seen.pod_seconds
-    }
+    classes = {name: seen for name, seen in load.classes.items() if name in curves and _is_telling(seen, curves[name])}
     total, recent = ClassLoad.total(classes.values()), load.arrivals[: load.span_seconds]
     if total.answered < _MIN_ANSWERS:
         return None
     peak = peak_rate(recent, load.span_seconds)
     is_settled = is_settled and peak <= capacity
     burstiness = peak * len(recent) / sum(recent) if any(recent) else 1
-    each = [(seen.answered, _slowdown(seen, curves[name], burstiness, is_settled)) for name, seen in classes.items()]
+    weights = [seen.answered for seen in classes.values()]
+    bounds = [_bounds(seen, curves[name], burstiness if is_settled else None) for name, seen in classes.items()]
+    at_least, at_most = (fmean(side, weights) for side in zip(*bounds, strict=True))
     is_missed = total.late >= _MIN_LATE and total.late > total.timed * (1 - QUANTILE)
     return Evidence(
-        slowdown=sum(answered * slowdown for answered, slowdown in each) / total.answered,
+        at_least=at_least,
+        at_most=at_most,
         is_near_target=(total.quantile_seconds(QUANTILE) or 0) > target_seconds / 2,
         is_unexplained_miss=is_missed and is_settled,
     )
@@ -64,37 +68,45 @@ def with_rows(record: ScalingRecord, load: RouterLoad | None) -> ScalingRecord:
     return record.replace(rows_per_request=float(f"{rows:.2g}")) if is_new else record
 
 
-def corrected(
-    record: ScalingRecord, evidence: Evidence, window: timedelta, context: PlanContext, *, is_settled: bool
-) -> ScalingRecord:
+def corrected(record: ScalingRecord, evidence: Evidence, window: timedelta, context: PlanContext) -> ScalingRecord:
     """Raises the slowdown at once, and lowers it step by step. Small differences are noise, and change nothing."""
     was, now = record.slowdown, context.now
     tolerance = _TOLERANCE if evidence.is_near_target else _TOLERANCE_FAR_FROM_TARGET
     has_new_answers = not record.corrected_at or now - record.corrected_at >= window
     has_missed = record.missed_at and now - record.missed_at < window * _WINDOWS_KEPT_AFTER_MISS
-    if evidence.slowdown > was * tolerance:
-        slowdown = evidence.slowdown
+    if evidence.at_least > was * tolerance:
+        slowdown = evidence.at_least
     elif has_new_answers and evidence.is_unexplained_miss and not evidence.is_beyond_help(record):
         slowdown, record = was * _STEP_AFTER_MISS, record.replace(missed_at=now)
-    elif (
-        has_new_answers
-        and is_settled
-        and evidence.slowdown < was / _TOLERANCE
-        and not (has_missed or evidence.is_near_target)
-    ):
-        slowdown = max(evidence.slowdown, was / _MAX_FALL)
+    elif has_new_answers and evidence.at_most < was / _TOLERANCE and not has_missed:
+        slowdown = max(evidence.at_most, was / _MAX_FALL)
     else:
         return record
     return record.replace(slowdown=float(f"{slowdown:.3g}"), corrected_at=now)
 
 
-def _slowdown(seen: ClassLoad, curve: Curve, burstiness: float, is_settled: bool) -> float:
-    """Returns the slowdown at which the curve gives the latency that one class showed, at the load that it had."""
-    rate = seen.answered / seen.pod_seconds
+def _is_telling(seen: ClassLoad, curve: Curve) -> bool:
+    return bool(seen.pod_seconds and (seen.answered if curve.streams else seen.timed))
+
+
+def _bounds(seen: ClassLoad, curve: Curve, burstiness: float | None) -> tuple[float, float]:
+    """Returns the least and the most slowdown at which the curve gives one class's latency, at the load that it had.
+
+    The fastest answer met no queue. The mean also shows requests of mixed sizes, but without `burstiness` its queues
+    may have any cause.
+    """
+
+    def fitting(predict: Callable[[Curve, float], float], rate: float, seconds: float) -> float:
+        return highest(lambda factor: predict(curve.slowed(factor), rate) <= seconds, *_RANGE)
+
+    # Pods are counted once a second, so one may have served a second longer.
+    high, low = seen.answered / seen.pod_seconds, seen.answered / (seen.pod_seconds + 1)
     if curve.streams:
         stay = seen.in_flight_seconds / seen.answered
-        return highest(lambda factor: curve.slowed(factor).mean_seconds(rate) <= stay, *_RANGE)
-    # The fastest answer met no queue. The mean also shows requests of mixed sizes, and those that fill a batch alone.
-    least = highest(lambda factor: curve.slowed(factor).own_seconds(rate) <= (seen.fastest or 0), *_RANGE)
-    mean = seen.seconds / max(seen.timed, 1) if is_settled else 0
-    return highest(lambda factor: curve.slowed(factor).mean_seconds(rate * burstiness) <= mean, least, _RANGE[1])
+        return fitting(Curve.mean_seconds, high, stay), fitting(Curve.mean_seconds, low, stay)
+    fastest, mean = seen.fastest or 0, seen.seconds / seen.timed
+    by_mean = fitting(Curve.mean_seconds, high * burstiness, mean) if burstiness else 0
+    return (
+        max(fitting(Curve.own_seconds, high, fastest), by_mean),
+        max(fitting(Curve.own_seconds, low, fastest), fitting(Curve.mean_seconds, low, mean)),
+    )

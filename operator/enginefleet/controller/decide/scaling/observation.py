@@ -74,7 +74,7 @@ def observe(
     capacity = seen.ready_capacity(own)
     if not (load and (evidence := weigh(load, measured, options.target_seconds, capacity, is_settled=is_settled))):
         return seen
-    record = corrected(record, evidence, options.window, own.context, is_settled=is_settled)
+    record = corrected(record, evidence, options.window, own.context)
     return replace(by(record), is_beyond_help=evidence.is_beyond_help(record))
 
 
