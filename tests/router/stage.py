@@ -89,6 +89,10 @@ class Pod(service_pb2_grpc.GRPCInferenceServiceServicer):
     def is_ready(self, is_ready):
         self.draining.clear() if is_ready else self.draining.set()
 
+    @property
+    def open_connections(self):
+        return sum(connection.fileno() >= 0 for connection in list(self._connections))
+
     def stop(self):
         self.is_ready = False
         self._grpc.stop(0)

@@ -173,3 +173,26 @@ def test_a_hundred_pods_need_no_dns_and_a_sleeping_router_asks_it_little(stage):
         stage.pod(f"pod{number}")
     until(lambda: (counters := router.counters()) and counters.pods == 100, 60)
     assert len({router.call()[1] for _ in range(100)}) > 70
+
+
+@pytest.mark.parametrize("operator_is_up", [True, False])
+def test_a_stopping_pod_loses_its_idle_connections_and_none_of_its_requests(stage, operator_is_up):
+    """Triton does not exit, and so keeps its GPU, while an HTTP connection is open."""
+    pod, router = stage.pod("one"), stage.router(Routing((Route("old", {}),)))
+    router.await_pods(1)
+    pod.go.clear()
+    with ThreadPoolExecutor(9) as pool:
+        calls = [pool.submit(router.call) for _ in range(8)]
+        until(lambda: len(pod.in_flight) == 8)
+        pod.go.set()
+        assert {call.result()[0] for call in calls} == {200}
+        pod.go.clear()
+        last = pool.submit(router.call)
+        until(lambda: pod.in_flight)
+        stage.operator_is_up, pod.is_ready = operator_is_up, False
+        try:
+            until(lambda: pod.open_connections == 1, 5)
+        finally:
+            pod.go.set()
+        assert last.result()[0] == 200
+    until(lambda: not pod.open_connections, 5)

@@ -136,6 +136,18 @@ local function forget_retired()
   end
 end
 
+-- Triton does not exit while an HTTP connection is open, so idle ones would keep a stopping pod's GPU for up to 30 s.
+-- HAProxy closes them when a server enters maintenance, but not when it drains.
+local function release_draining()
+  for _, server in pairs(servers) do
+    local is_draining = server.backend:find("^http") and not server.is_for_sequences and server.handle:is_draining()
+    if is_draining and server.handle:get_stats().srv_icur > 0 then
+      server.handle:set_maint()
+      server.handle:set_drain()
+    end
+  end
+end
+
 function pods.is_up(server)
   return server.handle:get_stats().status:find("^UP") ~= nil
 end
@@ -188,6 +200,7 @@ local function follow()
   end
   if has_changed or is_due then
     converge(in_dns)
+    release_draining()
     aim_metrics()
     pods.routes = routes.current
   end
