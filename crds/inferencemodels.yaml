@@ -6405,6 +6405,10 @@ spec:
                       sizedFor:
                         type: number
                         description: The requests a second for which the mix was chosen, if autoscaling chose it.
+                      usualRate:
+                        description: Roughly, the requests a second. The more pods share a load, the busier each
+                          may be.
+                        type: number
                       outgrown:
                         description: The requests a second that last made the mix grow.
                         type: number

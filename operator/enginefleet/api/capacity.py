@@ -97,6 +97,8 @@ class ScalingRecord(Schema):
     """Their number, and that of the pods which leave once these have taken over."""
     sized_for: float | None = None
     """The requests a second for which the mix was chosen, if autoscaling chose it."""
+    usual_rate: float = 0
+    """Roughly, the requests a second. The more pods share a load, the busier each may be."""
     outgrown: float = 0
     """The requests a second that last made the mix grow."""
     grown_at: datetime | None = None

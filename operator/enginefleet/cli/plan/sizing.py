@@ -51,7 +51,8 @@ def plan_load(model: InferenceModel, rate: float, latency_ms: float, room: Mappi
         name: Curve.of(speed, streams=streams).with_rows(known.rows_per_request).slowed(known.slowdown)
         for name, speed in speeds.items()
     }
-    capacities = {name: curve.capacity(latency_ms / 1000) for name, curve in curves.items()}
+    routers = model.spec.router_settings.replicas
+    capacities = {name: curve.pooled(rate, routers).capacity(latency_ms / 1000) for name, curve in curves.items()}
     unlimited = {PodKind(name): MAX_ROUTED_PODS + 1 for name in curves}
     supplies = list(_supplies(model, known, capacities, unlimited if room is None else room))
 

@@ -66,6 +66,11 @@ class RouterLoad(Schema):
     rows_per_request: float | None = Field(None, ge=1, le=1e9)
     """The mean of late, by one pod's own statistics."""
 
+    @property
+    def mean_rate(self) -> float:
+        """The requests a second, over the last `span_seconds`."""
+        return fmean(self.arrivals[: self.span_seconds] or [0])
+
     @classmethod
     def total(cls, routers: Sequence["RouterLoad"]) -> "RouterLoad":
         def of_class(name: str) -> ClassLoad:

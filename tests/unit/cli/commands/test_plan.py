@@ -20,7 +20,7 @@ from tests.unit.controller.world import A100, L4, PERMANENT, TOO_OLD, World
 
 FAST, SLOW = A100.gpu_class, L4.gpu_class
 PASS_MS, PRICES = {FAST: 2.5, SLOW: 10}, {FAST: 5, SLOW: 1}
-# With so loose a target, a pod holds 95% of its speed: 380 and 95 requests a second.
+# With so loose a target, a pod holds 98% of its speed: 392 and 98 requests a second.
 LOOSE_MS = 10_000
 
 
@@ -64,7 +64,7 @@ def as_tenant(monkeypatch):
     ("given", "load", "mix"),
     [
         ({}, 370, {(SLOW, 1): 4}),
-        ({}, 390, {(SLOW, 1): 5}),
+        ({}, 400, {(SLOW, 1): 5}),
         ({"slowdown": 2}, 370, {(SLOW, 1): 8}),
         (limits(3), 450, {(FAST, 5): 1, (SLOW, 1): 1}),
         (limits(9, least=3), 1, {(SLOW, 1): 3}),
@@ -88,9 +88,9 @@ def test_a_cluster_limits_the_mix_and_its_labelled_nodes_have_their_own_price():
     ("given", "latency_ms", "room", "reason", "words"),
     [
         ({}, 2, None, "TooSlowForTarget", "no GPU class answers within 2 ms"),
-        (limits(2), LOOSE_MS, None, "MaxReplicasReached", "at most; the cheapest mix needs maxReplicas: 12"),
-        (limits(2), LOOSE_MS, {PodKind(SLOW): 3}, "MaxReplicasReached", "may have 2 pods, for 190 req/s at most"),
-        (limits(2), LOOSE_MS, {PodKind(SLOW): 2}, "NoGpuForLoad", "hold only 190 req/s"),
+        (limits(2), LOOSE_MS, None, "MaxReplicasReached", "at most; the cheapest mix needs maxReplicas: 11"),
+        (limits(2), LOOSE_MS, {PodKind(SLOW): 3}, "MaxReplicasReached", "may have 2 pods, for 196 req/s at most"),
+        (limits(2), LOOSE_MS, {PodKind(SLOW): 2}, "NoGpuForLoad", "hold only 196 req/s"),
         ({}, 5, {PodKind(SLOW): 50}, "NoGpuForLoad", "hold only 0 req/s"),
     ],
 )

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from enginefleet.api.capacity import ScalingRecord
 from enginefleet.api.model_status import History
+from enginefleet.api.problem import Stage
 from enginefleet.api.spec.autoscaling import Autoscaling
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.scaling import steps
@@ -31,6 +32,7 @@ from enginefleet.controller.decide.scaling.supply import Gpus
 from enginefleet.controller.decide.traffic.routers import Routers
 
 _LEAST_RECORDED_CHANGE = 0.1
+_EXIT_SECONDS = 4  # from the end of a pod's drain until its GPU is free
 
 
 def autoscale(
@@ -46,7 +48,7 @@ def autoscale(
 
     seen, last = _last_choice(seen, own, is_replacing=is_replacing)
     may_shrink = routers.have_seen_all_requests(options.window) and _is_quiet(seen.record, options, own)
-    demand = seen.demand(own, may_shrink=may_shrink and not is_replacing)
+    demand = seen.demand(own, may_shrink=may_shrink and not (is_replacing or (load and load.queued)))
     supplies = with_surcharge(seen.supplies, _move_surcharge(seen.record, own))
     if is_replacing:
         supplies, demand = _as_if_running(last, supplies), replace(demand, reserve=_reserve(last, seen, own))
@@ -56,9 +58,10 @@ def autoscale(
     are_routed = _reach_all_pods(routers, own)
     record = steps.with_mix(record, choice.mix, seen.gpus, own, is_replacing=is_replacing, are_routed=are_routed)
     scaling = replace(scaling, record=record)
+    was_missed = (failure := own.model.status.last_failure_info) is not None and failure.stage == Stage.SCALE
     return replace(
         scaling,
-        problem=why_target_is_missed(options, scaling.mix, seen, is_quota_bound=is_quota_bound),
+        problem=why_target_is_missed(options, scaling.mix, seen, is_quota_bound=is_quota_bound, was_missed=was_missed),
         wanted_instance_types=wanted_instance_types(options, replace(scaling, supplies=supplies), demand, own),
     )
 
@@ -89,7 +92,7 @@ def _is_quiet(record: ScalingRecord, options: Autoscaling, own: Workload) -> boo
 
 def _move_surcharge(record: ScalingRecord, own: Workload) -> float:
     """A move must make up for the time in which both pods cost, within as long as the present mix has lasted."""
-    overlap = steps.start_seconds(own) + own.model.spec.rollout.drain_seconds
+    overlap = steps.start_seconds(own) + own.model.spec.rollout.drain_seconds + _EXIT_SECONDS
     since = record.last_step.time if record.last_step else record.grown_at
     lasted = (own.context.now - since).total_seconds() if since else math.inf
     return max(1 + overlap / max(lasted, 1), LEAST_SURCHARGE)

@@ -3,6 +3,7 @@
 The curves give the ratio between GPU classes. One factor, the slowdown, corrects the level of them all.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,8 +17,8 @@ from enginefleet.controller.views.router import ClassLoad, RouterLoad
 
 _MIN_ANSWERS, _MIN_LATE = 10, 3
 _RANGE = (0.01, 1000)
-_TOLERANCE, _TOLERANCE_FAR_FROM_TARGET = 1.1, 1.3
-_MAX_FALL = 1.5
+_TOLERANCE_NEAR_TARGET, _TOLERANCE = 1.03, 1.3
+_MIN_FALL, _MAX_FALL = 1.1, 1.5
 _STEP_AFTER_MISS, _MAX_FOR_MISSES = 1.25, 2
 _WINDOWS_KEPT_AFTER_MISS = 10
 
@@ -64,21 +65,32 @@ def weigh(
 def with_rows(record: ScalingRecord, load: RouterLoad | None) -> ScalingRecord:
     """Records the rows of a request, unless they differ only by chance from those recorded."""
     rows, was = (load and load.rows_per_request) or record.rows_per_request, record.rows_per_request
-    is_new = max(rows / was, was / rows) > _TOLERANCE_FAR_FROM_TARGET or rows == 1
+    is_new = max(rows / was, was / rows) > _TOLERANCE or rows == 1
     return record.replace(rows_per_request=float(f"{rows:.2g}")) if is_new else record
+
+
+def with_usual_rate(record: ScalingRecord, load: RouterLoad | None) -> ScalingRecord:
+    if not (load and load.arrivals):
+        return record
+    rate = load.mean_rate
+    return (
+        record
+        if math.isclose(rate, record.usual_rate, rel_tol=0.25, abs_tol=1)
+        else record.replace(usual_rate=round(rate))
+    )
 
 
 def corrected(record: ScalingRecord, evidence: Evidence, window: timedelta, context: PlanContext) -> ScalingRecord:
     """Raises the slowdown at once, and lowers it step by step. Small differences are noise, and change nothing."""
     was, now = record.slowdown, context.now
-    tolerance = _TOLERANCE if evidence.is_near_target else _TOLERANCE_FAR_FROM_TARGET
+    tolerance = _TOLERANCE_NEAR_TARGET if evidence.is_near_target else _TOLERANCE
     has_new_answers = not record.corrected_at or now - record.corrected_at >= window
     has_missed = record.missed_at and now - record.missed_at < window * _WINDOWS_KEPT_AFTER_MISS
     if evidence.at_least > was * tolerance:
         slowdown = evidence.at_least
     elif has_new_answers and evidence.is_unexplained_miss and not evidence.is_beyond_help(record):
         slowdown, record = was * _STEP_AFTER_MISS, record.replace(missed_at=now)
-    elif has_new_answers and evidence.at_most < was / _TOLERANCE and not has_missed:
+    elif has_new_answers and evidence.at_most < was / _MIN_FALL and not has_missed:
         slowdown = max(evidence.at_most, was / _MAX_FALL)
     else:
         return record

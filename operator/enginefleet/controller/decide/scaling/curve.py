@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 from enginefleet.api.interface import Speed
 
 QUANTILE = 0.99
-_MAX_UTILIZATION = 0.95  # closer to the limit, a small error in the speed makes a queue that never clears
+_MAX_UTILIZATION = 0.98  # closer to the limit, a small error in the speed makes a queue that never clears
 
 
 class _Point(NamedTuple):
@@ -32,6 +32,9 @@ class Curve:
     """Whether latency ends at the first token, while the request goes on occupying the pod."""
     is_by_rows: bool = False
     """Whether each request has one row, and shares a batch with others."""
+    pooled_rate: float = 0
+    routers: int = 1
+    """The load of all the pods among which these routers balance."""
 
     @classmethod
     def of(cls, speed: Speed, *, streams: bool) -> Self:
@@ -57,6 +60,10 @@ class Curve:
         """Returns the curve for requests that take `factor` times as long. A longer answer delays no first token."""
         delay = 1 if self.streams else factor
         return replace(self, points=tuple(_Point(p.rate / factor, p.seconds * delay, p.in_flight) for p in self.points))
+
+    def pooled(self, rate: float, routers: int) -> Self:
+        """Returns the curve of a pod that shares this load with others, which take the requests that would queue."""
+        return self if self.streams else replace(self, pooled_rate=rate, routers=routers)
 
     @property
     def idle_seconds(self) -> float:
@@ -84,11 +91,11 @@ class Curve:
         busy, utilization = min(rate * own, 1), max(rate / self.max_rate, 1e-9)
         # Long waits are likelier than the mean queue suggests.
         tail_chance, tail_rate = queue_chance / math.sqrt(utilization), _decay(utilization) * self.max_rate
-        return (
-            own
-            + rest_of_pass * (1 - (1 - QUANTILE) / max(busy, 1 - QUANTILE))
-            + math.log(max(tail_chance / (1 - QUANTILE), 1)) / tail_rate
-        )
+        alone = math.log(max(tail_chance / (1 - QUANTILE), 1)) / tail_rate
+        # A router's queue moves as fast as its share of all the pods, but it does not see what the others have sent.
+        pods = max(self.pooled_rate / self.routers / self.max_rate, 1)
+        queue = min(alone, alone / pods + (self.routers - 1) * own)
+        return own + rest_of_pass * (1 - (1 - QUANTILE) / max(busy, 1 - QUANTILE)) + queue
 
     def mean_seconds(self, rate: float) -> float:
         """Returns how long a request stays on average, until the end of its answer."""

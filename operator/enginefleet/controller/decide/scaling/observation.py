@@ -6,7 +6,7 @@ from enginefleet.api.capacity import ScalingRecord
 from enginefleet.api.spec.autoscaling import Autoscaling
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.scaling import steps
-from enginefleet.controller.decide.scaling.correction import corrected, weigh, with_rows
+from enginefleet.controller.decide.scaling.correction import corrected, weigh, with_rows, with_usual_rate
 from enginefleet.controller.decide.scaling.curve import Curve
 from enginefleet.controller.decide.scaling.load import peak_rate, present_rate, with_backlog, with_memory
 from enginefleet.controller.decide.scaling.policy import Demand, Supplies, capacity_of
@@ -59,12 +59,15 @@ def observe(
     own: Workload,
 ) -> Observation:
     record = with_rows(steps.with_avoided(record, gpus, own, options.window * _WINDOWS_AVOIDED), load)
+    record, routers = with_usual_rate(record, load), own.model.spec.router_settings.replicas
     gpus = replace(gpus, avoided=record.avoided)
     measured = {name: curve.with_rows(record.rows_per_request) for name, curve in _slowest(gpus, outgoing).items()}
     obtainable = {name for group in gpus.free + gpus.groups_of(own.placed) for name in group.classes}
 
     def by(record: ScalingRecord) -> Observation:
-        curves = {name: curve.slowed(record.slowdown) for name, curve in measured.items()}
+        curves = {
+            name: curve.slowed(record.slowdown).pooled(record.usual_rate, routers) for name, curve in measured.items()
+        }
         capacities = capacities_at(options.target_seconds, curves, obtainable)
         return Observation(record, gpus, curves, capacities, gpus.supplies(capacities, own.placed), load)
 

@@ -18,7 +18,6 @@ ANY_GPU = GpuGroup()
 
 HEADROOM = 1.05
 """A new mix holds this many times the load."""
-_SURCHARGE_IN_GROWTH = 1.3
 
 Mix = Counter[GpuGroup]
 Supplies = Mapping[GpuGroup, Supply[GpuGroup]]
@@ -62,11 +61,12 @@ def choose(last: Choice, supplies: Supplies, demand: Demand, limits: Limits) -> 
 
     if is_whole and not (must_grow or demand.reserve):
         return last if demand.peak is None else _cheaper(last, supplies, max(demand.peak, now) * HEADROOM, limits)
-    may_replace = limits.may_stop_pods and (must_grow or demand.peak is not None)
-    if may_replace or kept.total() > limits.most:
-        mix = _cheapest(with_surcharge(supplies, _SURCHARGE_IN_GROWTH), load, limits)
-    else:
-        mix = _extended(kept, supplies, max(load, now + demand.reserve), limits)
+    # Growth only adds pods, as long as that can hold the load. A GPU that is given up is not free again for a while.
+    fits = kept.total() <= limits.most
+    mix = _extended(kept, supplies, max(load, now + demand.reserve), limits) if fits else kept
+    must_replace = capacity_of(mix, supplies) < load if must_grow else demand.peak is not None
+    if not fits or (limits.may_stop_pods and must_replace):
+        mix = _cheapest(supplies, load, limits)
     return Choice(mix + _waiting(mix, supplies, load, limits), load)
 
 

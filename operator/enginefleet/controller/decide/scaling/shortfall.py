@@ -12,7 +12,7 @@ from enginefleet.diagnosis import Failure, Reason
 
 
 def why_target_is_missed(
-    options: Autoscaling, chosen: Mix, seen: Observation, *, is_quota_bound: bool
+    options: Autoscaling, chosen: Mix, seen: Observation, *, is_quota_bound: bool, was_missed: bool
 ) -> Problem | None:
     """Returns a problem only if the pods that were chosen and have GPUs will not meet the target either."""
     target, load = f"the target of {options.target_latency_ms} ms", seen.load
@@ -29,8 +29,8 @@ def why_target_is_missed(
     if not load:
         return None
 
-    # The window's peak, so that the problem does not come and go with every burst.
-    rate, capacity = seen.peak, capacity_of(mix, seen.supplies)
+    # The problem must not come and go with every burst, so the mean raises it and only the peak clears it.
+    rate, capacity = seen.peak if was_missed else load.mean_rate, capacity_of(mix, seen.supplies)
     numbers = f"the load is {rate:.3g} requests a second, and {describe(mix)} hold {capacity:.3g} within {target}"
     if rate > capacity and mix.total() >= options.max_replicas:
         return _problem(Reason.MAX_REPLICAS_REACHED, f"{numbers}; maxReplicas is {options.max_replicas}", [numbers])

@@ -77,11 +77,10 @@ def _current(scaling: Scaling, options: Autoscaling | None, workload: Workload) 
         price = gpus.price_of(GpuGroup(classes=[name]))
         classes.append(ClassUsage(**dict(usage), name=name, price_per_hour=price, not_chosen=why))
 
-    recent = load.arrivals[: load.span_seconds] if load else []
     total = _usage(
         [gpus.price_of(group) for group in groups],
         sum(entry.capacity_per_second for entry in classes),
-        sum(recent) / max(len(recent), 1) if load else None,
+        load.mean_rate if load else None,
         ClassLoad.total(load.classes.values()) if load else None,
     )
     labels = (node.node.labels.get(GPU_PRICE_LABEL) for node in gpus.placement.nodes.values())

@@ -145,6 +145,13 @@ def test_at_max_replicas_it_moves_to_the_fastest_gpus_and_then_says_so():
     assert cluster.reason() is None
 
 
+def test_a_burst_that_the_queue_absorbs_raises_no_failure():
+    cluster = at(5, fleet(l4=1))
+    cluster.load(35, 1)
+    cluster.load(2, WINDOW)
+    assert not cluster.events("NoGpuForLoad")
+
+
 def test_a_quota_is_spent_on_gpus_that_hold_the_load():
     cluster = fleet()
     cluster.set_quota(2)

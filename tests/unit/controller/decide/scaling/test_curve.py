@@ -68,7 +68,7 @@ TARGETS = [5, *(pytest.param(target, marks=pytest.mark.long) for target in (3, 1
 def test_the_capacity_holds_the_target_and_a_fifth_of_the_pod_more_would_not(server, target):
     curve = server.curve()
     capacity = curve.capacity(target)
-    assert server.on_time(capacity, target, 20_000) >= 0.985  # 0.99, less the error of so short a run
+    assert server.on_time(capacity, target, 4000 * target) >= 0.985  # 0.99, less the error of so short a run
     assert server.on_time(capacity + curve.max_rate / 5, target, 5_000) < 0.99
 
 
@@ -80,3 +80,35 @@ def test_capacity_rises_with_the_target_and_falls_with_the_slowdown(server):
     assert capacities[0] == 0 < capacities[1]
     assert capacities[-1] < curve.max_rate
     assert curve.slowed(2).capacity(10) <= curve.capacity(10) / 2 * 1.002
+
+
+def on_time_behind_routers(passes, routers, rate, target, requests=100_000):
+    """Each router sends a request to the pod with the fewest of its own for the pod's speed, as HAProxy does."""
+    chance, now, late = random.Random(0), 0, 0
+    free_at, sent = [0] * len(passes), [[deque() for _ in passes] for _ in range(routers)]
+    for _ in range(requests):
+        now, own = now + chance.expovariate(rate), chance.choice(sent)
+        for ends in own:
+            while ends and ends[0] <= now:
+                ends.popleft()
+        loads = [(len(ends) + 1) * seconds if ends else 0 for ends, seconds in zip(own, passes, strict=True)]
+        pod = chance.choice([pod for pod, load in enumerate(loads) if load == min(loads)])
+        free_at[pod] = max(free_at[pod], now) + passes[pod]
+        own[pod].append(free_at[pod])
+        late += free_at[pod] - now > target
+    return 1 - late / requests
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("routers", "target"), [(1, 1.5), (1, 3), (1, 10), (2, 2), (2, 3), (2, 5), (2, 10), (4, 4), (4, 10)]
+)
+@pytest.mark.parametrize("passes", [[1] * 4, [1] * 20, [1, 1, 0.5, 0.5, 0.25, 0.125]], ids=["4", "20", "mixed"])
+def test_pods_that_share_a_load_hold_more_and_still_meet_the_target(passes, routers, target):
+    curves = [Curve.of(Speed.of(1 / seconds, "Steady"), streams=False) for seconds in passes]
+    rate = alone = sum(curve.capacity(target) for curve in curves)
+    for _ in range(10):
+        rate = sum(curve.pooled(rate, routers).capacity(target) for curve in curves)
+    assert on_time_behind_routers(passes, routers, rate, target) >= 0.985
+    if len(passes) == 20 and target >= routers + 3:
+        assert rate > alone * 1.1
