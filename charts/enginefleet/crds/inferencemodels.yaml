@@ -6416,6 +6416,14 @@ spec:
                         format: date-time
                         type: string
                         description: When the mix last gained a pod.
+                      shrunkAt:
+                        format: date-time
+                        type: string
+                        description: When the mix last got cheaper.
+                      burstAt:
+                        format: date-time
+                        type: string
+                        description: When the last of some recurring bursts was seen. Meanwhile the mix holds `outgrown`.
                       avoided:
                         description: Groups whose free GPUs a pod could not be scheduled on.
                         items:

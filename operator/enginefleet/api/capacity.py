@@ -103,6 +103,10 @@ class ScalingRecord(Schema):
     """The requests a second that last made the mix grow."""
     grown_at: datetime | None = None
     """When the mix last gained a pod."""
+    shrunk_at: datetime | None = None
+    """When the mix last got cheaper."""
+    burst_at: datetime | None = None
+    """When the last of some recurring bursts was seen. Meanwhile the mix holds `outgrown`."""
     avoided: list[GpuGroup] = []
     """Groups whose free GPUs a pod could not be scheduled on."""
     avoided_at: datetime | None = None

@@ -21,6 +21,7 @@ from enginefleet.controller.decide.scaling.policy import (
     Supplies,
     capacity_of,
     choose,
+    cost_of,
     pod_capacity,
     running_in,
     with_surcharge,
@@ -31,7 +32,7 @@ from enginefleet.controller.decide.scaling.state import Scaling, mix_of
 from enginefleet.controller.decide.scaling.supply import Gpus
 from enginefleet.controller.decide.traffic.routers import Routers
 
-_LEAST_RECORDED_CHANGE = 0.1
+_LEAST_RECORDED_CHANGE, _WINDOWS_TO_STEADY = 0.1, 3
 _EXIT_SECONDS = 4  # from the end of a pod's drain until its GPU is free
 
 
@@ -49,7 +50,9 @@ def autoscale(
     seen, last = _last_choice(seen, own, is_replacing=is_replacing)
     may_shrink = routers.have_seen_all_requests(options.window) and _is_quiet(seen.record, options, own)
     demand = seen.demand(own, may_shrink=may_shrink and not (is_replacing or (load and load.queued)))
-    supplies = with_surcharge(seen.supplies, _move_surcharge(seen.record, own))
+    lasted = _seconds_unchanged(seen.record, own)
+    demand = replace(demand, is_steady=lasted >= _WINDOWS_TO_STEADY * options.scale_down_after_seconds)
+    supplies = with_surcharge(seen.supplies, _move_surcharge(lasted, own))
     if is_replacing:
         supplies, demand = _as_if_running(last, supplies), replace(demand, reserve=_reserve(last, seen, own))
     choice, is_quota_bound = _choose(options, last, supplies, demand, own, is_replacing=is_replacing)
@@ -90,11 +93,14 @@ def _is_quiet(record: ScalingRecord, options: Autoscaling, own: Workload) -> boo
     return not own.paused and (not record.grown_at or own.context.has_passed(options.window, record.grown_at))
 
 
-def _move_surcharge(record: ScalingRecord, own: Workload) -> float:
+def _seconds_unchanged(record: ScalingRecord, own: Workload) -> float:
+    since = record.last_step.time if record.last_step else record.grown_at
+    return (own.context.now - since).total_seconds() if since else math.inf
+
+
+def _move_surcharge(lasted: float, own: Workload) -> float:
     """A move must make up for the time in which both pods cost, within as long as the present mix has lasted."""
     overlap = steps.start_seconds(own) + own.model.spec.rollout.drain_seconds + _EXIT_SECONDS
-    since = record.last_step.time if record.last_step else record.grown_at
-    lasted = (own.context.now - since).total_seconds() if since else math.inf
     return max(1 + overlap / max(lasted, 1), LEAST_SURCHARGE)
 
 
@@ -137,6 +143,8 @@ def _with_step(options: Autoscaling, seen: Observation, choice: Choice, demand: 
         return record if is_same else record.replace(sized_for=load)
     if choice.mix - before and capacity_of(before, seen.supplies) < (demand.now or 0):
         record = record.replace(outgrown=round(seen.rate, 3))
+    elif cost_of(choice.mix, seen.supplies) < cost_of(before, seen.supplies):
+        record = record.replace(shrunk_at=own.context.now)
     if own.placed or choice.mix.total() > options.min_replicas:  # a model's first pods are no step
         step = steps.scaling_step(before, choice.mix, seen.supplies, _cause(options, seen, demand), own)
         record = record.replace(last_step=step)

@@ -6,6 +6,7 @@ from enginefleet.api.capacity import ScalingRecord
 from enginefleet.api.spec.autoscaling import Autoscaling
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.scaling import steps
+from enginefleet.controller.decide.scaling.bursts import with_bursts
 from enginefleet.controller.decide.scaling.correction import corrected, weigh, with_rows, with_usual_rate
 from enginefleet.controller.decide.scaling.curve import Curve
 from enginefleet.controller.decide.scaling.load import peak_rate, present_rate, with_backlog, with_memory
@@ -44,6 +45,7 @@ class Observation:
             return Demand()
         now = with_backlog(self.rate, self.load.queued, self.ready_capacity(own), steps.start_seconds(own))
         peak = with_memory(self.peak, self.record.outgrown, self.load.span_seconds)
+        peak = max(peak, self.record.outgrown) if self.record.burst_at else peak
         # Pods that do not serve stay in the mix, so others must make up for them. Where most fail, more would too.
         lost = steps.lost_pods(own)
         unusable = capacity_of(self.gpus.groups_of(lost), self.supplies) if len(lost) <= len(own.available) else 0
@@ -60,6 +62,7 @@ def observe(
 ) -> Observation:
     record = with_rows(steps.with_avoided(record, gpus, own, options.window * _WINDOWS_AVOIDED), load)
     record, routers = with_usual_rate(record, load), own.model.spec.router_settings.replicas
+    record = with_bursts(record, load, options.window, own.context.now)
     gpus = replace(gpus, avoided=record.avoided)
     measured = {name: curve.with_rows(record.rows_per_request) for name, curve in _slowest(gpus, outgoing).items()}
     obtainable = {name for group in gpus.free + gpus.groups_of(own.placed) for name in group.classes}

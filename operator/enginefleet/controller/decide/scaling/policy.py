@@ -33,6 +33,8 @@ class Demand:
     """The highest load of the window. It is None while the mix must not get cheaper."""
     reserve: float = 0
     """Further capacity to start on free GPUs, since a rollout is about to stop as much."""
+    is_steady: bool = True
+    """Whether the load has stopped falling. Until then cheap pods stay, since they will let the dear ones go."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,10 @@ def choose(last: Choice, supplies: Supplies, demand: Demand, limits: Limits) -> 
     is_whole = kept == last.mix and limits.least <= kept.total() <= limits.most
 
     if is_whole and not (must_grow or demand.reserve):
-        return last if demand.peak is None else _cheaper(last, supplies, max(demand.peak, now) * HEADROOM, limits)
+        if demand.peak is None:
+            return last
+        cheaper = _cheaper(last, supplies, max(demand.peak, now) * HEADROOM, limits)
+        return cheaper if demand.is_steady or _is_as_good_value(cheaper.mix, last.mix, supplies) else last
     # Growth only adds pods, as long as that can hold the load. A GPU that is given up is not free again for a while.
     fits = kept.total() <= limits.most
     mix = _extended(kept, supplies, max(load, now + demand.reserve), limits) if fits else kept
@@ -113,6 +118,13 @@ def _cheaper(last: Choice, supplies: Supplies, load: float, limits: Limits) -> C
     was, would_be = (sum(supplies[group].weight_of(pods) for group, pods in m.items()) for m in (last.mix, mix))
     is_enough = capacity_of(mix, supplies) >= load and mix.total() >= limits.least
     return Choice(mix, load) if is_enough and would_be < was * (1 - 1e-9) else last
+
+
+def _is_as_good_value(mix: Mix, other: Mix, supplies: Supplies) -> bool:
+    own, others = (
+        sum(supplies[group].weight for group in m.elements()) / capacity_of(m, supplies) for m in (mix, other)
+    )
+    return own <= others * 1.001
 
 
 def _cheapest(supplies: Supplies, load: float, limits: Limits) -> Mix:

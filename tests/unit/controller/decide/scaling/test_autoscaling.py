@@ -58,6 +58,17 @@ def test_it_shrinks_only_after_the_window_and_the_dearest_go_first():
     assert cluster.classes_serving() == {L4: 2}
 
 
+@pytest.mark.long
+def test_capacity_stays_between_bursts_that_come_back_and_goes_after_the_last():
+    cluster, on_time = at(2), []
+    for _ in range(5):
+        on_time.append(cluster.load(60, 8))
+        cluster.load(2, 2 * WINDOW)
+    assert on_time[0] < 0.9 < min(on_time[2:])
+    cluster.load(2, 8 * WINDOW)
+    assert cost(cluster) <= PRICES[L4]
+
+
 def test_it_moves_to_a_cheaper_gpu_that_came_free_new_pod_first():
     cluster = fleet(l4=1, h100=1)
     rival = cluster.add_rival()
@@ -333,7 +344,7 @@ def test_a_class_of_a_fallback_runtime_is_chosen_by_its_price():
     cluster.add_node("old", [V100])
     cluster.agents.pass_seconds[V100.gpu_class] = 0.1
     assert at(3, cluster, fallbackRuntimes=["old"]).classes_serving() == {V100.gpu_class: 1}
-    cluster.load(19, 4 * WINDOW)
+    cluster.load(23, 4 * WINDOW)
     assert cluster.classes_serving() == {V100.gpu_class: 1, A100: 1}
 
 

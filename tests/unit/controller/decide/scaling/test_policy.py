@@ -120,3 +120,12 @@ def test_a_steady_random_load_seldom_changes_the_mix():
             changes[rate] += choice.mix != last.mix and now > 6 * window
     assert max(changes.values()) <= 6, changes
     assert sum(changes.values()) <= 2 * len(changes), changes
+
+
+def test_cheap_pods_stay_while_a_falling_load_still_needs_a_dear_one():
+    cheap, dear = GROUPS[:2]
+    supplies = {cheap: Supply(cheap, 10, 1, running=2), dear: Supply(dear, 40, 8, running=1)}
+    last, limits = Choice(Counter({cheap: 2, dear: 1}), 60), Limits(1, 8, 6)
+    assert choose(last, supplies, Demand(30, 30, is_steady=False), limits) == last
+    assert choose(last, supplies, Demand(15, 15, is_steady=False), limits).mix == {cheap: 2}
+    assert choose(last, supplies, Demand(30, 30), limits).mix == {dear: 1}
