@@ -68,7 +68,8 @@ def with_mix(
     lost = lost_pods(own)
     is_complete = not mix - gpus.groups_of([*(own.available if are_routed else own.proven), *lost])
     given_up = max(len(own.placed) - own.asked_replicas, 0)  # their Deployments have shrunk already
-    leaving = 0 if is_complete or is_replacing else max((gpus.groups_of(own.placed) - mix).total() - given_up, 0)
+    must_wait = own.available and not (is_complete or is_replacing)
+    leaving = max((gpus.groups_of(own.placed) - mix).total() - given_up, 0) if must_wait else 0
     return record.replace(
         mix=[GroupPods(group=group, pods=mix[group]) for group in sorted(mix, key=str)],
         replicas=mix.total() + leaving,

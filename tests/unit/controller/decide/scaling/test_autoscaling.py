@@ -248,6 +248,16 @@ def test_turning_it_on_and_off_restarts_no_pod():
     assert cluster.status().history.scaling is None
 
 
+def test_pods_that_never_served_do_not_outlast_a_lower_limit():
+    cluster = fleet()
+    cluster.edit(autoscaling={"minReplicas": 3, "maxReplicas": 3, "targetLatencyMs": 2000}, **fate("hang"))
+    cluster.run(30)
+    assert len(cluster.pods()) == 3
+    cluster.edit(autoscaling={"minReplicas": 1, "maxReplicas": 1})
+    cluster.run(30)
+    assert len(cluster.pods()) == 1
+
+
 def test_zero_replicas_stop_it():
     cluster = at(14)
     cluster.edit(replicas=0)
