@@ -6,7 +6,6 @@ from dataclasses import replace
 
 from enginefleet.api.capacity import ScalingRecord
 from enginefleet.api.model_status import History
-from enginefleet.api.problem import Stage
 from enginefleet.api.spec.autoscaling import Autoscaling
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.scaling import steps
@@ -61,10 +60,9 @@ def autoscale(
     are_routed = _reach_all_pods(routers, own)
     record = steps.with_mix(record, choice.mix, seen.gpus, own, is_replacing=is_replacing, are_routed=are_routed)
     scaling = replace(scaling, record=record)
-    was_missed = (failure := own.model.status.last_failure_info) is not None and failure.stage == Stage.SCALE
     return replace(
         scaling,
-        problem=why_target_is_missed(options, scaling.mix, seen, is_quota_bound=is_quota_bound, was_missed=was_missed),
+        problem=why_target_is_missed(options, scaling.mix, seen, own, is_quota_bound=is_quota_bound),
         wanted_instance_types=wanted_instance_types(options, replace(scaling, supplies=supplies), demand, own),
     )
 
@@ -82,10 +80,12 @@ def _last_choice(seen: Observation, own: Workload, *, is_replacing: bool) -> tup
     if record.sized_for is None and running:  # pods that served before are all kept, until the load is known
         record = steps.with_mix(record, running, seen.gpus, own, is_replacing=True).replace(grown_at=own.context.now)
         return replace(seen, record=record), Choice(running, capacity_of(running, seen.supplies))
-    mix = mix_of(record)
-    if not is_replacing and steps.is_overtaken(record, running):
+    if is_replacing or not steps.is_overtaken(record, running):
+        return seen, Choice(mix_of(record), record.sized_for or 0)
+    mix = mix_of(record := steps.with_price_labels(record, running))
+    if steps.is_overtaken(record, running):
         mix = (mix & running) + Counter({ANY_GPU: 1})  # which `choose` always tries to replace
-    return seen, Choice(mix, record.sized_for or 0)
+    return replace(seen, record=record), Choice(mix, record.sized_for or 0)
 
 
 def _is_quiet(record: ScalingRecord, options: Autoscaling, own: Workload) -> bool:

@@ -72,7 +72,8 @@ def choose(last: Choice, supplies: Supplies, demand: Demand, limits: Limits) -> 
     must_replace = capacity_of(mix, supplies) < load if must_grow else demand.peak is not None
     if not fits or (limits.may_stop_pods and must_replace):
         mix = _cheapest(supplies, load, limits)
-    return Choice(mix + _waiting(mix, supplies, load, limits), load)
+    still_waiting = last.mix[ANY_GPU] - (mix - last.mix).total() if demand.peak is None else 0
+    return Choice(mix + _waiting(mix, supplies, load, limits, still_waiting), load)
 
 
 def choose_preferred(supplies: Supplies, replicas: int, moves: int) -> Mix:
@@ -149,9 +150,12 @@ def _extended(kept: Mix, supplies: Supplies, load: float, limits: Limits) -> Mix
     return kept + _cheapest(rest, load - capacity_of(kept, supplies), left)
 
 
-def _waiting(mix: Mix, supplies: Supplies, load: float, limits: Limits) -> Mix:
-    """Returns the pods that the load or `minReplicas` needs, and no free GPU is left for."""
+def _waiting(mix: Mix, supplies: Supplies, load: float, limits: Limits, before: int) -> Mix:
+    """Returns the pods that the load or `minReplicas` needs, and no free GPU is left for.
+
+    Those from `before` stay while any is needed, so that a node autoscaler is not asked back and forth.
+    """
     typical, missing = pod_capacity(ANY_GPU, supplies), load - capacity_of(mix, supplies)
     room = min(limits.most - mix.total(), limits.new_pods - (mix - running_in(supplies)).total())
-    for_load = min(math.ceil(missing / typical), room) if typical else 0
+    for_load = min(max(math.ceil(missing / typical), before), room) if typical and missing > 0 else 0
     return +Counter({ANY_GPU: max(for_load, limits.least - mix.total())})

@@ -4,6 +4,7 @@ from collections import Counter
 
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.spec.autoscaling import Autoscaling
+from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.scaling.observation import Observation
 from enginefleet.controller.decide.scaling.policy import ANY_GPU, Mix, capacity_of
 from enginefleet.controller.decide.scaling.steps import describe
@@ -12,7 +13,7 @@ from enginefleet.diagnosis import Failure, Reason
 
 
 def why_target_is_missed(
-    options: Autoscaling, chosen: Mix, seen: Observation, *, is_quota_bound: bool, was_missed: bool
+    options: Autoscaling, chosen: Mix, seen: Observation, own: Workload, *, is_quota_bound: bool
 ) -> Problem | None:
     """Returns a problem only if the pods that were chosen and have GPUs will not meet the target either."""
     target, load = f"the target of {options.target_latency_ms} ms", seen.load
@@ -30,11 +31,13 @@ def why_target_is_missed(
         return None
 
     # The problem must not come and go with every burst, so the mean raises it and only the peak clears it.
+    was_missed = (failure := own.model.status.last_failure_info) is not None and failure.stage == Stage.SCALE
     rate, capacity = seen.peak if was_missed else load.mean_rate, capacity_of(mix, seen.supplies)
     numbers = f"the load is {rate:.3g} requests a second, and {describe(mix)} hold {capacity:.3g} within {target}"
     if rate > capacity and mix.total() >= options.max_replicas:
         return _problem(Reason.MAX_REPLICAS_REACHED, f"{numbers}; maxReplicas is {options.max_replicas}", [numbers])
-    if rate > capacity and (is_quota_bound or chosen[ANY_GPU]):
+    will_free_gpus = own.stopping and not was_missed
+    if rate > capacity and (is_quota_bound or chosen[ANY_GPU]) and not will_free_gpus:
         why = "the namespace's quota admits no more pods" if is_quota_bound else "no other GPU is free"
         return _problem(Reason.NO_GPU_FOR_LOAD, f"{numbers}; {why}", [numbers])
     if seen.is_beyond_help:

@@ -58,6 +58,15 @@ def is_overtaken(record: ScalingRecord, running: Mix) -> bool:
     return (mix_of(record) - running).total() > max(record.replicas - running.total(), 0)
 
 
+def with_price_labels(record: ScalingRecord, running: Mix) -> ScalingRecord:
+    """Follows the pods whose nodes have been given another price, since they are still the same pods."""
+    mix = mix_of(record)
+    for group in (mix - running).elements():
+        if twin := next((other for other in running - mix if other.classes == group.classes), None):
+            mix = mix - Counter([group]) + Counter([twin])
+    return record.replace(mix=_entries(mix))
+
+
 def with_mix(
     record: ScalingRecord, mix: Mix, gpus: Gpus, own: Workload, *, is_replacing: bool, are_routed: bool = False
 ) -> ScalingRecord:
@@ -71,7 +80,7 @@ def with_mix(
     must_wait = own.available and not (is_complete or is_replacing)
     leaving = max((gpus.groups_of(own.placed) - mix).total() - given_up, 0) if must_wait else 0
     return record.replace(
-        mix=[GroupPods(group=group, pods=mix[group]) for group in sorted(mix, key=str)],
+        mix=_entries(mix),
         replicas=mix.total() + leaving,
         grown_at=own.context.now if mix - mix_of(record) else record.grown_at,
     )
@@ -104,6 +113,10 @@ def unmatched(mix: Mix, groups: Sequence[GpuGroup], supplies: Supplies) -> Mix:
         if left:
             left -= Counter([max(covered, key=sizes.__getitem__) if covered else min(left, key=sizes.__getitem__)])
     return left
+
+
+def _entries(mix: Mix) -> list[GroupPods]:
+    return [GroupPods(group=group, pods=mix[group]) for group in sorted(mix, key=str)]
 
 
 def _placed(mix: Mix) -> Mix:

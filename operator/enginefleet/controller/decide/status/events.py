@@ -26,7 +26,7 @@ def events_between(before: ModelStatus, after: ModelStatus) -> list[Event]:
     failure, last = after.last_failure_info, before.last_failure_info
     is_new = failure and not (last and (last.reason, last.time) == (failure.reason, failure.time))
     if failure and is_new and not any(event.reason == failure.reason for event in events):
-        events.append(Event("Warning", failure.reason, f"{failure.message} {failure.remedy}"))
+        events.append(Event("Warning", failure.reason, f"{failure.message.rstrip('.')}. {failure.remedy}"))
     events += (Event("Warning", w.reason, w.message) for w in after.warnings or [] if w not in (before.warnings or []))
     change = after.interface_change
     if change and not any(event.reason == Reason.INTERFACE_CHANGED for event in events):

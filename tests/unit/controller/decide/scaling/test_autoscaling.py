@@ -93,6 +93,17 @@ def test_a_node_label_overrides_the_price_even_on_a_node_that_holds_no_engine():
     assert cluster.status().capacity.cost_per_hour == 0.3
 
 
+@pytest.mark.parametrize(("price", "reasons"), [("0.3", []), ("9", ["Moved"])])
+def test_a_new_price_for_a_node_in_use_is_no_loss_of_capacity(price, reasons):
+    cluster = at(3, fleet(l4=1, h100=1))
+    before, node = cluster.events(*STEPS), cluster.api.get(kinds.NODE, "", "l4")
+    cluster.api.change(kinds.NODE, node, {"metadata": {"labels": {GPU_PRICE_LABEL: price}}})
+    cluster.load(3, 2 * WINDOW)
+    steps = [(reason, step) for reason in STEPS for step in cluster.events(reason) if step not in before]
+    assert [reason for reason, _ in steps] == reasons
+    assert all("cost from 9 to 7" in step for _, step in steps)
+
+
 def test_a_saving_of_a_few_percent_moves_nothing():
     cluster = at(3, fleet(l4=1))
     cluster.add_node("spot", [GPUS["l4"]], labels={GPU_PRICE_LABEL: "0.77"})
@@ -163,6 +174,16 @@ def test_a_burst_that_the_queue_absorbs_raises_no_failure():
     assert not cluster.events("NoGpuForLoad")
 
 
+def test_a_gpu_that_its_own_pod_is_about_to_free_is_no_failure():
+    cluster = at(20, fleet(l4=1, h100=1))
+    before, cluster.api.drain_seconds = len(cluster.events("NoGpuForLoad")), 15
+    while H100 in cluster.classes_serving():
+        cluster.load(1, 1)
+    cluster.load(30, 2 * WINDOW)
+    assert len(cluster.events("NoGpuForLoad")) == before
+    assert H100 in cluster.classes_serving()
+
+
 def test_a_quota_is_spent_on_gpus_that_hold_the_load():
     cluster = fleet()
     cluster.set_quota(2)
@@ -170,7 +191,7 @@ def test_a_quota_is_spent_on_gpus_that_hold_the_load():
     assert cluster.load(22, WINDOW) > 0.99
     cluster.load(200, WINDOW)
     assert cluster.reason() == "NoGpuForLoad"
-    assert "quota" in cluster.status().last_failure_info.message
+    assert "the namespace's quota admits no more pods. " in cluster.events("NoGpuForLoad")[-1]
 
 
 @pytest.mark.parametrize(

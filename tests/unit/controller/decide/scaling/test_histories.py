@@ -96,7 +96,7 @@ class ScaledHistory(RoutedHistory):
             self._edit(name, sound | fate("fine") | {"suspend": False, "replicas": 1, "storageUri": uri})
         self.cluster.load(1, 1)
         self.cluster.until(lambda: all(self.cluster.status(name).state == "Ready" for name in ("m", "sibling")), 400)
-        self.cluster.run(150)
+        self.cluster.load(0, 150)
 
     def _is_doomed(self):
         return any("'die'" in str(found["spec"]) for found in self.cluster.deployments())

@@ -129,3 +129,10 @@ def test_cheap_pods_stay_while_a_falling_load_still_needs_a_dear_one():
     assert choose(last, supplies, Demand(30, 30, is_steady=False), limits) == last
     assert choose(last, supplies, Demand(15, 15, is_steady=False), limits).mix == {cheap: 2}
     assert choose(last, supplies, Demand(30, 30), limits).mix == {dear: 1}
+
+
+def test_pods_that_wait_for_a_gpu_stay_while_the_load_is_not_held():
+    group, limits = GROUPS[0], Limits(1, 8, 8)
+    last = Choice(Counter({group: 1, ANY_GPU: 2}), 22)
+    assert choose(last, {group: Supply(group, 11.5, 1, running=1)}, Demand(20), limits).mix == last.mix
+    assert choose(last, {group: Supply(group, 23, 1, running=1)}, Demand(20), limits).mix == {group: 1}
