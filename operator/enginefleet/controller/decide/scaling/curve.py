@@ -14,6 +14,7 @@ from enginefleet.api.interface import Speed
 
 QUANTILE = 0.99
 _MAX_UTILIZATION = 0.98  # closer to the limit, a small error in the speed makes a queue that never clears
+_BATCH_DEVIATIONS = 1.25  # fitted to a simulation of one pod, with batches of 4 to 128
 
 
 class _Point(NamedTuple):
@@ -86,9 +87,12 @@ class Curve:
         if rate >= self.max_rate:
             return math.inf
         own, rest_of_pass, queue_chance, _ = self._parts(rate)
-        if rest_of_pass:  # the slowest requests are in batches that chance has made larger than usual
-            own = rest_of_pass = self._interpolated(1 + rate * own + math.sqrt(rate * own), lambda p: p.seconds)
-        busy, utilization = min(rate * own, 1), max(rate / self.max_rate, 1e-9)
+        utilization = max(rate / self.max_rate, 1e-9)
+        if rest_of_pass:
+            # The slowest requests are in batches that chance has enlarged, and a long pass fills the next batch too.
+            rows = 1 + rate * own + _BATCH_DEVIATIONS * math.sqrt(rate * own / (1 - utilization))
+            own = rest_of_pass = self._interpolated(rows, lambda point: point.seconds)
+        busy = min(rate * own, 1)
         # Long waits are likelier than the mean queue suggests.
         tail_chance, tail_rate = queue_chance / math.sqrt(utilization), _decay(utilization) * self.max_rate
         alone = math.log(max(tail_chance / (1 - QUANTILE), 1)) / tail_rate

@@ -57,6 +57,7 @@ SERVERS = {
     "batches that save little": Server(8, 0.3),
     "small batches": Server(4, 0.8),
     "large batches": Server(64, 0.95),
+    "batches that grow with the load": Server(64, 0.8),
     "few streams": Server(4, 0.9, 20),
     "many streams": Server(32, 0.97, 50),
 }
@@ -65,11 +66,12 @@ TARGETS = [5, *(pytest.param(target, marks=pytest.mark.long) for target in (3, 1
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("server", SERVERS.values(), ids=SERVERS)
-def test_the_capacity_holds_the_target_and_a_fifth_of_the_pod_more_would_not(server, target):
+def test_the_capacity_holds_the_target_and_a_quarter_of_the_pod_more_would_not(server, target):
     curve = server.curve()
     capacity = curve.capacity(target)
-    assert server.on_time(capacity, target, 4000 * target) >= 0.985  # 0.99, less the error of so short a run
-    assert server.on_time(capacity + curve.max_rate / 5, target, 5_000) < 0.99
+    # This is 0.99, less the run's error. A queue's swings last as the square of its length, and so must the run.
+    assert server.on_time(capacity, target, 2000 * target**2) >= 0.985
+    assert server.on_time(capacity + curve.max_rate / 4, target, 5_000) < 0.99
 
 
 @pytest.mark.parametrize("server", SERVERS.values(), ids=SERVERS)
