@@ -12,9 +12,7 @@ from collections import Counter
 
 import pytest
 
-from enginefleet.api.interface import Speed
 from enginefleet.api.names import GPU_CLASS_LABEL, GPU_PRICE_LABEL, MODEL_LABEL
-from enginefleet.controller.decide.scaling.curve import Curve
 from enginefleet.controller.snapshot import ModelKey, NodeKey
 from enginefleet.controller.views.router import RouterLoad
 from enginefleet.kube import kinds
@@ -28,10 +26,11 @@ TURNS, TURN_SECONDS, WINDOW, TARGET_SECONDS = 12, 7200, 120, 2
 TICKS, TICK_SECONDS = 5, 3
 NODES = [("t4", None, 15), ("l4", None, 15), ("a100", None, 10), ("a100", 1.5, 5), ("h100", None, 5)]
 """The GPU, its spot price, and how many nodes have ten of it."""
-CAPACITIES = {
-    name: Curve.of(Speed.of(1 / seconds, "Steady"), streams=False).capacity(TARGET_SECONDS)
-    for name, seconds in PASS_SECONDS.items()
-}
+
+
+def held_by(passes):
+    """Returns the rate that pods behind one queue answer on time for 99%, by Kingman's formula for heavy traffic."""
+    return sum(1 / seconds for seconds in passes) - math.log(100) / (2 * (TARGET_SECONDS - max(passes, default=0)))
 
 
 class FluidTraffic:
@@ -62,15 +61,15 @@ def least_cost(rates, fewest, gpus):
     """
     rents, best = dict.fromkeys(gpus, 0.0), 0
     for attempt in range(60):
-        # The cheapest pods for each load, in steps of a quarter request a second, with capacities rounded up.
+        # The cheapest pods for each speed, in requests a second. By `held_by`, a load needs at least one more.
         table = [(0, ())]
-        for load in range(1, 4 * max(rates.values()) + 1):
-            rests = ((kind, table[max(load - math.ceil(4 * CAPACITIES[kind[0]]), 0)]) for kind in gpus)
+        for load in range(1, max(rates.values()) + 2):
+            rests = ((kind, table[max(load - math.ceil(1 / PASS_SECONDS[kind[0]]), 0)]) for kind in gpus)
             kind, (bill, pods) = min(rests, key=lambda entry: entry[1][0] + entry[0][1] + rents[entry[0]])
             table.append((bill + kind[1] + rents[kind], (*pods, kind)))
         cheapest = min(gpus, key=lambda kind: kind[1] + rents[kind])
         bills = [
-            max(table[4 * rate], (fewest[name] * (cheapest[1] + rents[cheapest]), (cheapest,) * fewest[name]))
+            max(table[rate + 1], (fewest[name] * (cheapest[1] + rents[cheapest]), (cheapest,) * fewest[name]))
             for name, rate in rates.items()
         ]
         best = max(best, sum(bill for bill, _ in bills) - sum(rents[kind] * gpus[kind] for kind in gpus))
@@ -125,7 +124,8 @@ class Day:
 
     def capacity(self, name):
         pods = filter(is_ready, self.cluster.behind_service(name, name))
-        return sum(CAPACITIES.get(pod["metadata"]["labels"].get(GPU_CLASS_LABEL), 0) for pod in pods)
+        classes = (pod["metadata"]["labels"].get(GPU_CLASS_LABEL) for pod in pods)
+        return held_by([PASS_SECONDS[name] for name in classes if name])
 
     def cost(self):
         return sum(self.prices.get(pod["spec"].get("nodeName"), 0) for m in self.loads for pod in self.cluster.pods(m))
@@ -152,7 +152,7 @@ def test_a_day_of_traffic_is_served_cheaply_and_calmly():
 
     # The last load then stays, so the moves must die out.
     later_steps = []
-    for _ in range(4):
+    while 0 not in later_steps and len(later_steps) < TURNS:
         before = day.steps()
         day.play(-1)
         later_steps.append((day.steps() - before).total())
@@ -168,4 +168,4 @@ def test_a_day_of_traffic_is_served_cheaply_and_calmly():
     # A model that loses a GPU to another takes a further step.
     assert steps.total() <= MODELS * TURNS
     assert max(steps.values()) <= 3 * TURNS
-    assert later_steps[-1] <= MODELS / 20
+    assert later_steps[-1] == 0
