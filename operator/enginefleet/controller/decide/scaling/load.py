@@ -6,7 +6,7 @@ from itertools import accumulate
 
 # Random arrivals crowd together by three deviations every few minutes, so that counts only if a queue confirms it.
 _DEVIATIONS, _DEVIATIONS_WITH_QUEUE = 5, 3
-_LEAST_FALL = 0.1
+_LEAST_FALL, _MOST_FALL = 0.1, 2 / 3
 
 
 def present_rate(arrivals: Sequence[int], span: int, queued: int = 0) -> float:
@@ -32,7 +32,8 @@ def peak_rate(arrivals: Sequence[int], span: int) -> float:
 
 def with_memory(peak: float, outgrown: float, span: int) -> float:
     """Returns the rate that last made the mix grow, unless the peak is clearly lower, so that no mix flaps."""
-    fall = max(_DEVIATIONS * math.sqrt(outgrown / span), _LEAST_FALL * outgrown)
+    by_chance = _DEVIATIONS * math.sqrt(outgrown / span)  # which for a handful of requests exceeds the rate itself
+    fall = min(max(by_chance, _LEAST_FALL * outgrown), _MOST_FALL * outgrown)
     return max(peak, outgrown) if peak > outgrown - fall else peak
 
 

@@ -427,3 +427,13 @@ def test_an_idle_model_writes_nothing():
     version = cluster.api.version
     cluster.load(0, 3 * WINDOW)
     assert cluster.api.version == version
+
+
+@pytest.mark.parametrize("quiet", [0, 0.05])
+def test_a_model_that_grew_for_a_handful_of_requests_shrinks_again(quiet):
+    cluster = fleet(l4=4)
+    cluster.agents.pass_seconds[L4] = 2
+    at(1, cluster, autoscaling={"targetLatencyMs": 20_000})
+    assert len(cluster.pods()) > 1
+    cluster.load(quiet, 6 * WINDOW)
+    assert len(cluster.pods()) == 1
