@@ -196,3 +196,18 @@ def test_a_stopping_pod_loses_its_idle_connections_and_none_of_its_requests(stag
             pod.go.set()
         assert last.result()[0] == 200
     until(lambda: not pod.open_connections, 5)
+
+
+def test_a_request_that_outlasts_its_pod_in_the_routes_leaves_no_connection(stage):
+    stage.dns_is_up = False  # as for a pod that DNS has dropped, or has not seen yet
+    pod, router = stage.pod("one"), stage.router(Routing((Route("old", {}),)))
+    router.await_pods(1)
+    pod.go.clear()
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(router.call)
+        until(lambda: pod.in_flight)
+        pod.is_ready = False
+        time.sleep(2)
+        pod.go.set()
+        assert call.result()[0] == 200
+    until(lambda: not pod.open_connections, 5)

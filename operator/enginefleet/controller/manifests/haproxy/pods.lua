@@ -137,13 +137,14 @@ local function forget_retired()
 end
 
 -- Triton does not exit while an HTTP connection is open, so idle ones would keep a stopping pod's GPU for up to 30 s.
--- HAProxy closes them when a server enters maintenance, but not when it drains.
-local function release_draining()
-  for _, server in pairs(servers) do
-    local is_draining = server.backend:find("^http") and not server.is_for_sequences and server.handle:is_draining()
-    if is_draining and server.handle:get_stats().srv_icur > 0 then
-      server.handle:set_maint()
+-- HAProxy closes them only at the moment when a server enters maintenance, and a request may end after that.
+local function close_idle_connections()
+  for _, server in pairs(pods.by_name) do
+    local is_stopping = retired[server] or (not server.is_for_sequences and server.handle:is_draining())
+    if is_stopping and server.backend:find("^http") and server.handle:get_stats().srv_icur > 0 then
       server.handle:set_drain()
+      server.handle:set_maint()
+      if not retired[server] then server.handle:set_drain() end
     end
   end
 end
@@ -200,7 +201,7 @@ local function follow()
   end
   if has_changed or is_due then
     converge(in_dns)
-    release_draining()
+    close_idle_connections()
     aim_metrics()
     pods.routes = routes.current
   end
