@@ -208,3 +208,30 @@ def test_what_the_runtime_cannot_serve_is_refused_before_its_weights_are_asked_f
     asked = " ".join(request.path for request in hub.requests)
     assert "config.json" in asked
     assert "safetensors" not in asked
+
+
+@pytest.mark.long
+def test_a_model_grows_for_its_first_tokens_and_not_for_its_long_answers(lab, apply_example, tmp_path):
+    """An answer takes about 3 s, and a pod has two at once."""
+    lab.hardware(one=slow_l4s(3))
+    options = {"maxReplicas": 3, "targetLatencyMs": 2000, "scaleDownAfterSeconds": 20}
+    checkpoint = checkpoints.narrow_smollm(tmp_path)
+    apply_example(NAME, checkpoint, ROUTED | {"autoscaling": options}, backend="pytorch", maxBatchSize=2)
+    lab.wait_ready(NAME)
+
+    def send_until(condition, pause):
+        deadline, streams = time.monotonic() + 150, []
+        while not condition(status := lab.model(NAME).status):
+            assert time.monotonic() < deadline, status.capacity
+            streams.append(pool.submit(lambda: list(client.chat.completions.create(**asked))))
+            time.sleep(pause)
+        assert {future.result()[-1].choices[0].finish_reason for future in streams} == {"length"}
+        return status
+
+    asked = {"model": NAME, "messages": HELLO, "max_tokens": 300, "stream": True}
+    with client_of(lab) as client, ThreadPoolExecutor(64) as pool:
+        status = send_until(lambda status: status.capacity.p99_ms, 4)
+        assert 10 < status.capacity.p99_ms < 2000
+        assert status.desired_replicas == 1
+        send_until(lambda status: status.available_replicas > 1, 0.8)
+    lab.wait(NAME, lambda status: status.replicas == 1)
