@@ -115,6 +115,10 @@ class ModelSpec(PodSettings, SourceSpec):
         return self.autoscaling.min_replicas if self.autoscaling and self.replicas else self.replicas
 
     @property
+    def most_replicas(self) -> int:
+        return self.autoscaling.max_replicas if self.autoscaling else self.replicas
+
+    @property
     def runtimes(self) -> list[str]:
         return list(dict.fromkeys([self.runtime, *(self.fallback_runtimes or [])]))
 

@@ -82,9 +82,7 @@ def _quota_shares(name: str, quotas: Sequence[Quota], workload: Workload) -> Ite
     """Yields each quota's amount for one pod, out of all the replicas and the extra pod of a rollout."""
     ours = sum(pod.demands.requests.get(name, 0) for pod in workload.running)
     rooms = (quota.room[key] for quota in quotas if (key := f"requests.{name}") in quota.room)
-    options = workload.model.spec.autoscaling
-    pods = options.max_replicas if options else workload.model.spec.replicas
-    return ((room + ours) // (pods + 1) for room in rooms)
+    return ((room + ours) // (workload.model.spec.most_replicas + 1) for room in rooms)
 
 
 def _least(name: str, limits: Sequence[Limit]) -> int:

@@ -6,13 +6,13 @@ from tests.unit.controller.toy.cluster import Cluster
 from tests.unit.controller.world import alike
 
 
-def test_only_wanted_replicas_reads_the_specs_replicas():
+def test_only_scaling_reads_the_specs_replicas():
     sources = (REPOSITORY / "operator/enginefleet/controller").rglob("*.py")
-    assert [path.name for path in sources if "spec.replicas" in path.read_text()] == ["replicas.py"]
+    assert {path.parent.name for path in sources if "spec.replicas" in path.read_text()} == {"scaling"}
 
 
 def test_pods_status_and_alerts_follow_wanted_replicas_and_not_the_spec(monkeypatch):
-    monkeypatch.setattr(model, "wanted_replicas", lambda _: 2)
+    monkeypatch.setattr(model, "wanted_replicas", lambda *_: 2)
     cluster = Cluster(alike(3)).serve(replicas=5)
     assert len(cluster.pods()) == 2
     assert cluster.status().condition("Ready").message == "2 of 2 replicas are available"
