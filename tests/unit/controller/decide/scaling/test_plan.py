@@ -1,7 +1,6 @@
 """The number of pods that a model should have comes from one function."""
 
 from e2e.cluster.shell import REPOSITORY
-from enginefleet.controller.decide import model
 from tests.unit.controller.toy.cluster import Cluster
 from tests.unit.controller.world import alike
 
@@ -11,9 +10,9 @@ def test_only_scaling_reads_the_specs_replicas():
     assert {path.parent.name for path in sources if "spec.replicas" in path.read_text()} == {"scaling"}
 
 
-def test_pods_status_and_alerts_follow_wanted_replicas_and_not_the_spec(monkeypatch):
-    monkeypatch.setattr(model, "wanted_replicas", lambda *_: 2)
-    cluster = Cluster(alike(3)).serve(replicas=5)
+def test_pods_status_and_alerts_follow_autoscaling_and_not_the_specs_replicas():
+    autoscaling = {"minReplicas": 2, "maxReplicas": 3, "targetLatencyMs": 1000}
+    cluster = Cluster(alike(3)).serve(replicas=5, autoscaling=autoscaling)
     assert len(cluster.pods()) == 2
     assert cluster.status().condition("Ready").message == "2 of 2 replicas are available"
     assert cluster.alerts() == set()
