@@ -64,6 +64,7 @@ def test_a_canary_on_a_full_cluster_gets_its_share_and_is_promoted(served):
     assert answers(served, 20) == {3: 20}
 
 
+@pytest.mark.long
 def test_a_canary_that_is_reverted_is_not_promoted_though_the_good_file_is_gone(served):
     good, (factor,) = served.model("model").spec.storage_uri, answers(served, 1)
     served.edit("model", storageUri=served.host(tiny.times(7)), canaryTrafficPercent=50)
