@@ -82,7 +82,8 @@ def _last_choice(seen: Observation, own: Workload, *, is_replacing: bool) -> tup
         return replace(seen, record=record), Choice(running, capacity_of(running, seen.supplies))
     if is_replacing or not steps.is_overtaken(record, running):
         return seen, Choice(mix_of(record), record.sized_for or 0)
-    mix = mix_of(record := steps.with_price_labels(record, running))
+    record = steps.with_price_labels(record, running)
+    mix = mix_of(record)
     if steps.is_overtaken(record, running):
         mix = (mix & running) + Counter({ANY_GPU: 1})  # which `choose` always tries to replace
     return replace(seen, record=record), Choice(mix, record.sized_for or 0)

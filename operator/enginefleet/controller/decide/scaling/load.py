@@ -32,7 +32,8 @@ def peak_rate(arrivals: Sequence[int], span: int) -> float:
 
 def with_memory(peak: float, outgrown: float, span: int) -> float:
     """Returns the rate that last made the mix grow, unless the peak is clearly lower, so that no mix flaps."""
-    by_chance = _DEVIATIONS * math.sqrt(outgrown / span)  # which for a handful of requests exceeds the rate itself
+    by_chance = _DEVIATIONS * math.sqrt(outgrown / span)
+    # For a handful of requests, chance exceeds the rate itself, and without a cap the mix would never shrink.
     fall = min(max(by_chance, _LEAST_FALL * outgrown), _MOST_FALL * outgrown)
     return max(peak, outgrown) if peak > outgrown - fall else peak
 

@@ -104,6 +104,11 @@ def with_surcharge(supplies: Supplies, surcharge: float) -> Supplies:
     return {group: replace(supply, surcharge=surcharge) for group, supply in supplies.items()}
 
 
+def on_gpus(mix: Mix) -> Mix:
+    """Returns the mix without the pods that wait for any GPU."""
+    return mix - Counter({ANY_GPU: mix[ANY_GPU]})
+
+
 def running_in(supplies: Supplies) -> Mix:
     return +Counter({group: supply.running for group, supply in supplies.items()})
 
@@ -150,12 +155,12 @@ def _extended(kept: Mix, supplies: Supplies, load: float, limits: Limits) -> Mix
     return kept + _cheapest(rest, load - capacity_of(kept, supplies), left)
 
 
-def _waiting(mix: Mix, supplies: Supplies, load: float, limits: Limits, before: int) -> Mix:
+def _waiting(mix: Mix, supplies: Supplies, load: float, limits: Limits, still_waiting: int) -> Mix:
     """Returns the pods that the load or `minReplicas` needs, and no free GPU is left for.
 
-    Those from `before` stay while any is needed, so that a node autoscaler is not asked back and forth.
+    Those that are `still_waiting` stay while any is needed, so that a node autoscaler is not asked back and forth.
     """
     typical, missing = pod_capacity(ANY_GPU, supplies), load - capacity_of(mix, supplies)
     room = min(limits.most - mix.total(), limits.new_pods - (mix - running_in(supplies)).total())
-    for_load = min(max(math.ceil(missing / typical), before), room) if typical and missing > 0 else 0
+    for_load = min(max(math.ceil(missing / typical), still_waiting), room) if typical and missing > 0 else 0
     return +Counter({ANY_GPU: max(for_load, limits.least - mix.total())})

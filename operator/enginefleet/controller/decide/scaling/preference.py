@@ -8,7 +8,7 @@ from enginefleet.api.capacity import ScalingRecord, ScalingStep
 from enginefleet.api.model_status import History
 from enginefleet.api.phases import Phase, phase_of
 from enginefleet.controller.decide.common.workload import Workload
-from enginefleet.controller.decide.scaling.policy import ANY_GPU, Mix, choose_preferred, running_in
+from enginefleet.controller.decide.scaling.policy import ANY_GPU, choose_preferred, on_gpus, running_in
 from enginefleet.controller.decide.scaling.quota import pods_within_quota
 from enginefleet.controller.decide.scaling.state import Scaling, mix_of
 from enginefleet.controller.decide.scaling.steps import describe, with_avoided, with_mix
@@ -33,7 +33,7 @@ def prefer(history: History, gpus: Gpus, own: Workload, *, is_replacing: bool) -
     moves = replicas + max(replicas // 4, 1) - running.total() if _may_move(history, own) else 0
     if moves > 0 and choose_preferred(supplies, replicas, moves) != mix:
         mix = choose_preferred(supplies, replicas, min(moves, pods_within_quota(own, moves)))
-    if (arriving := _on_gpus(mix) - running - mix_of(record)) and running - mix:
+    if (arriving := on_gpus(mix) - running - mix_of(record)) and running - mix:
         message = f"a preferred GPU is free: from {describe(running - mix)} to {describe(arriving)}"
         record = record.replace(last_step=ScalingStep(time=own.context.now, reason="Moved", message=message))
     return Scaling(with_mix(record, mix, gpus, own, is_replacing=False), gpus, supplies)
@@ -44,7 +44,3 @@ def _may_move(history: History, own: Workload) -> bool:
     model = own.model
     is_steady = phase_of(history) is Phase.STABLE and len(own.proven) >= model.spec.replicas
     return is_steady and not (model.spec.suspend or own.paused or sequences_of([model.status.interface]))
-
-
-def _on_gpus(mix: Mix) -> Mix:
-    return mix - Counter({ANY_GPU: mix[ANY_GPU]})

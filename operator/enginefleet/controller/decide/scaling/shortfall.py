@@ -1,12 +1,10 @@
 """Says why a model cannot meet its latency target, if it cannot."""
 
-from collections import Counter
-
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.spec.autoscaling import Autoscaling
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.scaling.observation import Observation
-from enginefleet.controller.decide.scaling.policy import ANY_GPU, Mix, capacity_of
+from enginefleet.controller.decide.scaling.policy import ANY_GPU, Mix, capacity_of, on_gpus
 from enginefleet.controller.decide.scaling.steps import describe
 from enginefleet.controller.views.router import ClassLoad
 from enginefleet.diagnosis import Failure, Reason
@@ -17,7 +15,7 @@ def why_target_is_missed(
 ) -> Problem | None:
     """Returns a problem only if the pods that were chosen and have GPUs will not meet the target either."""
     target, load = f"the target of {options.target_latency_ms} ms", seen.load
-    mix = chosen - Counter({ANY_GPU: chosen[ANY_GPU]})
+    mix = on_gpus(chosen)
     idle = {name: curve.idle_seconds for name, curve in seen.curves.items()}
     lines = [f"an idle pod on {name} takes {seconds * 1000:.4g} ms" for name, seconds in sorted(idle.items())]
     if not (fast := sorted(name for name in idle if idle[name] <= options.target_seconds)):

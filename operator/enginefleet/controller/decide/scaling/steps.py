@@ -9,7 +9,7 @@ from enginefleet.api.capacity import GpuGroup, GroupPods, ScalingRecord, Scaling
 from enginefleet.api.names import GPU_GROUP_LABEL
 from enginefleet.controller.decide.common.pod_problems import is_unschedulable
 from enginefleet.controller.decide.common.workload import Workload
-from enginefleet.controller.decide.scaling.policy import ANY_GPU, Mix, Supplies, capacity_of, cost_of
+from enginefleet.controller.decide.scaling.policy import Mix, Supplies, capacity_of, cost_of, on_gpus
 from enginefleet.controller.decide.scaling.state import mix_of
 from enginefleet.controller.decide.scaling.supply import Gpus
 from enginefleet.controller.manifests.serving import group_label
@@ -88,7 +88,7 @@ def with_mix(
 
 def scaling_step(before: Mix, after: Mix, supplies: Supplies, cause: str, own: Workload) -> ScalingStep:
     """Describes a change of the mix, with its numbers."""
-    held, holds = (capacity_of(_placed(mix), supplies) for mix in (before, after))
+    held, holds = (capacity_of(on_gpus(mix), supplies) for mix in (before, after))
     was, costs = (cost_of(mix, supplies) for mix in (before, after))
     gains, loses = after - before, before - after
     is_larger = holds > held * 1.001 and costs >= was
@@ -117,7 +117,3 @@ def unmatched(mix: Mix, groups: Sequence[GpuGroup], supplies: Supplies) -> Mix:
 
 def _entries(mix: Mix) -> list[GroupPods]:
     return [GroupPods(group=group, pods=mix[group]) for group in sorted(mix, key=str)]
-
-
-def _placed(mix: Mix) -> Mix:
-    return Counter({group: pods for group, pods in mix.items() if group != ANY_GPU})

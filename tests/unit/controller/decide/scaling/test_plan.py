@@ -1,4 +1,4 @@
-"""The number of pods that a model should have comes from one function."""
+"""The number of pods that a model should have comes from the scaling package."""
 
 from e2e.cluster.shell import REPOSITORY
 from tests.unit.controller.toy.cluster import Cluster
