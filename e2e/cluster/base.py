@@ -13,7 +13,8 @@ from e2e.cluster import toolchain
 from e2e.cluster.process import kill_all
 from e2e.cluster.shell import BUILD, run, wait_until
 from e2e.simulation import node as simulation
-from e2e.simulation.bases import device_plugin_image
+from e2e.simulation.bases import plugins_image
+from e2e.simulation.dra_devices import dra_devices
 from e2e.simulation.gpus import Fixture, Gpu
 
 
@@ -94,11 +95,13 @@ class Cluster(ABC):
         self.directory.mkdir(parents=True)
         for spec in nodes:
             simulation.install(self.node_path(spec.name, simulation.DIRECTORY), spec.fixture)
-        self._create(nodes, self._remember([device_plugin_image(), *images]))
+        self._create(nodes, self._remember([plugins_image(), *images]))
         command = shlex.join([*self.prefix, str(toolchain.binary("kubectl")), f"--kubeconfig={self.kubeconfig}"])
         self.kubectl_script.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
         self.kubectl_script.chmod(0o755)
         self.kubectl("apply", "--validate=false", "--filename=-", input=simulation.manifests())
+        if any(spec.fixture.dra for spec in nodes):
+            self._update_device_class()
         wait_until("the default service account", lambda: self.kubectl("get", "serviceaccount", "default"))
         for spec in nodes:
             self._await_node(spec)
@@ -115,11 +118,16 @@ class Cluster(ABC):
             raise ValueError(f"there already is a node {spec.name}")
         simulation.install(self.node_path(spec.name, simulation.DIRECTORY), spec.fixture)
         self._add_node(spec, self._remember([]))
+        if spec.fixture.dra:
+            self._update_device_class()
         self._await_node(spec)
 
     def remove_node(self, name: str) -> None:
         """Switch the node off without draining it, and delete it."""
+        had_dra = name in self.dra_nodes()
         self._remove_node(name)
+        if had_dra:
+            self._update_device_class()
         self.kubectl("delete", "node", name, "--ignore-not-found")
         # Kubernetes' own collector would take a minute to notice these.
         orphans = f"--field-selector=spec.nodeName={name}"
@@ -157,6 +165,23 @@ class Cluster(ABC):
         after.write(self.node_path(node, simulation.FIXTURE))
         if bool(before.gpus) != bool(after.gpus):
             self.kubectl("label", "node", node, simulation.GPU_LABEL + ("=true" if after.gpus else "-"))
+        if before.dra != after.dra:
+            self._update_device_class()
+
+    def dra_nodes(self) -> list[str]:
+        nodes = [path.name for path in self.directory.glob("nodes/*")]
+        return [node for node in nodes if self.node_path(node, simulation.FIXTURE).exists() and self.fixture(node).dra]
+
+    def has_published(self, node: str) -> bool:
+        """Whether the node's ResourceSlices have caught up with its fixture."""
+        path = f"/apis/resource.k8s.io/v1/resourceslices?fieldSelector=spec.nodeName={node}"
+        slices = json.loads(self.kubectl("get", "--raw", path))["items"]
+        return [one["spec"]["devices"] for one in slices] == dra_devices(self.fixture(node))
+
+    def _update_device_class(self) -> None:
+        """It exists only while a node uses DRA, because the product takes it for a sign of the driver."""
+        verb = ("apply", "--validate=false") if self.dra_nodes() else ("delete", "--ignore-not-found")
+        self.kubectl(*verb, "--filename", simulation.DEVICE_CLASS)
 
     def _remember(self, images: Sequence[str]) -> list[str]:
         record = self.directory / "images"
@@ -172,3 +197,5 @@ class Cluster(ABC):
             return not node["spec"].get("taints") and offered == len(spec.fixture.offered())
 
         wait_until(f"node {spec.name} and its GPUs (logs: {self.directory})", ready)
+        if spec.fixture.dra:
+            wait_until(f"the ResourceSlices of {spec.name}", lambda: self.has_published(spec.name))

@@ -12,8 +12,10 @@ from e2e.cluster.network import API_SERVICE_ADDRESS, SERVICE_RANGE
 from e2e.cluster.pki import Authority
 from e2e.cluster.process import Daemon, kill_all
 from e2e.cluster.shell import REPOSITORY, run, wait_until
+from e2e.simulation.node import FEATURE_GATES
 
 _DNS_SECONDS = 30
+_GATES = "--feature-gates=" + ",".join(f"{name}={is_on}" for name, is_on in FEATURE_GATES.items())
 
 
 class ControlPlane:
@@ -49,6 +51,7 @@ class ControlPlane:
             "--authorization-mode=Node,RBAC",
             "--enable-admission-plugins=NodeRestriction",
             "--allow-privileged",
+            _GATES,
             "--enable-aggregator-routing",
             f"--client-ca-file={ca.certificate}",
             f"--tls-cert-file={serving.certificate}",
@@ -73,7 +76,7 @@ class ControlPlane:
         )
 
     def start_controllers(self) -> None:
-        common = (f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0")
+        common = (f"--kubeconfig={self.kubeconfig}", "--leader-elect=false", "--secure-port=0", _GATES)
         self._start("kube-scheduler", *common)
         self._start(
             "kube-controller-manager",

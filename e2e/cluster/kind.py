@@ -69,6 +69,7 @@ class KindCluster(Cluster):
         config = {
             "apiVersion": "kind.x-k8s.io/v1alpha4",
             "kind": "Cluster",
+            "featureGates": simulation.FEATURE_GATES,
             "containerdConfigPatches": [NVIDIA_RUNTIME],
             "nodes": [{"role": "control-plane"}, *map(self._worker, nodes)],
         }

@@ -11,7 +11,7 @@ from e2e.cluster.node import Node
 from e2e.cluster.node_root import node_root
 from e2e.cluster.process import Daemon
 from e2e.cluster.shell import in_parallel, run
-from e2e.simulation.bases import device_plugin_image
+from e2e.simulation.bases import plugins_image
 
 
 class NamespaceCluster(Cluster):
@@ -37,9 +37,9 @@ class NamespaceCluster(Cluster):
         return self._network.entered()
 
     def prepare(self, images: Sequence[str] = ()) -> None:
-        in_parallel(partial(toolchain.binary, "kubelet"), node_root, image_store.pause_image, device_plugin_image)
+        in_parallel(partial(toolchain.binary, "kubelet"), node_root, image_store.pause_image, plugins_image)
         if images:
-            image_store.seed([device_plugin_image(), *images], keep_others=True)
+            image_store.seed([plugins_image(), *images], keep_others=True)
 
     def node_exec(self, node: str, *command: str) -> str:
         return run(*self._node(node).prefix, *command)

@@ -4,7 +4,7 @@ import json
 import uuid
 
 from e2e.cluster import network
-from e2e.simulation.node import containerd_runtime
+from e2e.simulation.node import FEATURE_GATES, containerd_runtime
 
 
 def files(slot: int, pause_image: str) -> dict[str, str]:
@@ -29,6 +29,7 @@ sandbox_image = "{pause_image}"
 # Lowering an OOM score takes CAP_SYS_RESOURCE, which root in a sandbox may lack.
 restrict_oom_score_adj = true
 disable_apparmor = true
+enable_cdi = true
 [plugins."io.containerd.grpc.v1.cri".cni]
 bin_dir = "/usr/lib/cni"
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
@@ -63,7 +64,7 @@ _KUBELET = {
     # Tests would otherwise spend their time waiting for these.
     "nodeStatusUpdateFrequency": "1s",
     "syncFrequency": "10s",
-    "featureGates": {"KubeletCrashLoopBackOffMax": True},
+    "featureGates": {"KubeletCrashLoopBackOffMax": True, **FEATURE_GATES},
     "crashLoopBackOff": {"maxContainerRestartPeriod": "10s"},
 }
 

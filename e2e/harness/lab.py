@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import psutil
 
 from e2e.cluster.base import Cluster, NodeSpec
 from e2e.cluster.process import Daemon
-from e2e.cluster.shell import wait_until
+from e2e.cluster.shell import CommandError, wait_until
 from e2e.harness.fleet import CHART, SYSTEM, Fleet, Json
 from e2e.models import minilm
 from e2e.simulation import gpus
@@ -132,6 +133,23 @@ class Lab(Fleet):
 
         wait_until("the models to go", is_empty)
 
+    def end_dra(self) -> None:
+        """Delete every claim with its pods, and give each node's GPUs back to the device plugin."""
+        if not (nodes := self.cluster.dra_nodes()):
+            return
+        for pod in self.kube.list(kinds.POD):
+            if pod["spec"].get("resourceClaims"):
+                with suppress(CommandError):  # it went by itself
+                    self.kill(pod)
+        self.cluster.kubectl("delete", "resourceclaims", "--all", "--all-namespaces")
+        for node in nodes:
+            self.cluster.set_gpus(node, replace(self.cluster.fixture(node), dra=None))
+
+        def is_clean(node: str) -> bool:
+            return self.cluster.has_published(node) and not self.cluster.node_exec(node, "ls", gpus.CDI_DIRECTORY)
+
+        wait_until("the DRA driver to let go", lambda: all(map(is_clean, nodes)))
+
     def _has_agent(self, node: str) -> bool:
         return bool(self.system_pods("agent", node))
 
@@ -140,6 +158,8 @@ class Lab(Fleet):
         offered = self.kube.get(kinds.NODE, "", node)["status"]["allocatable"].get(fixture.resource, "0")
         agent = self.agent(node)
         if int(offered) != sum(not device.lost for device in fixture.offered().values()):
+            return False
+        if not self.cluster.has_published(node):
             return False
         if not fixture.gpus:
             return not self._has_agent(node)
@@ -167,6 +187,7 @@ def open_lab(cluster: Cluster, *, keep: bool = False, nodes: Sequence[str] = NOD
         lab = Lab(cluster, supplies, stack.enter_context(FileServer(directory, cluster.host_address)))
         lab.install()
         lab.clear()
+        lab.end_dra()
         yield lab
 
 

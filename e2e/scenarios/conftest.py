@@ -36,6 +36,7 @@ def lab(shared_lab):
     yield shared_lab
     print(post_mortem(shared_lab))  # shown only if the test failed
     shared_lab.clear()
+    shared_lab.end_dra()
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +44,7 @@ def module_lab(shared_lab):
     shared_lab.new_namespace()
     yield shared_lab
     shared_lab.clear()
+    shared_lab.end_dra()
 
 
 @pytest.fixture

@@ -1,10 +1,9 @@
 """GPUs that are not one whole card under `nvidia.com/gpu`."""
 
-import json
-
 import pytest
 
 from e2e.cluster.shell import wait_until
+from e2e.harness.fleet import is_serving
 from e2e.models import tiny
 from e2e.simulation import gpus
 from e2e.simulation.gpus import Fixture
@@ -49,27 +48,22 @@ def test_mig_time_slicing_and_renamed_resources(lab):
     lab.wait_ready("sliced")
 
 
-def test_with_dra_the_scheduler_allocates_the_usable_gpu_of_a_mixed_node(lab, reinstall):
-    cards = [gpus.quadro_m4000(), gpus.rtx_4090()]
-    lab.hardware(one=cards)
+def test_with_dra_a_pod_gets_the_usable_gpu_of_a_mixed_node_and_sees_no_other(lab, reinstall):
+    old, usable = gpus.quadro_m4000(), gpus.rtx_4090()
+    lab.hardware(one=Fixture((old, usable), dra="exclusive"))
     reinstall({"serving": {"dra": {"enabled": True}}})
-    # What NVIDIA's DRA driver would publish. No driver runs, so the pod gets as far as its allocation.
-    devices = [{"name": f"gpu-{i}", "attributes": {"productName": {"string": c.name}}} for i, c in enumerate(cards)]
-    pool = {"name": "one", "generation": 1, "resourceSliceCount": 1}
-    published = [
-        ("DeviceClass", "gpu.nvidia.com", {}),
-        ("ResourceSlice", "one", {"driver": "gpu.nvidia.com", "nodeName": "one", "pool": pool, "devices": devices}),
-    ]
-    for kind, name, spec in published:
-        manifest = {"apiVersion": "resource.k8s.io/v1", "kind": kind, "metadata": {"name": name}, "spec": spec}
-        lab.kubectl("apply", "-f=-", input=json.dumps(manifest))
 
-    lab.serve("double", tiny.times(2), replicas=2)
+    lab.serve("double", tiny.times(2))
+    lab.wait_ready("double")
+    assert lab.infer("double", tiny.X).tolist() == [[2, 4, 6, 8]]
+    (first,) = lab.pod_names("double")
+    script = "from simulation.inside.machine import visible_gpus; print(*(gpu.uuid for gpu in visible_gpus()))"
+    assert lab.kubectl("exec", first, "--", "python3", "-c", script).split() == [usable.uuid]
 
-    def allocated():
-        return lab.kubectl("get", "resourceclaims", "-o=jsonpath={..allocation.devices.results[*].device}").split()
-
-    wait_until("an allocation", allocated)
+    lab.edit("double", replicas=2)
     wait_until("the second pod's verdict", lambda: "cannot allocate all claims" in str(lab.pods("double")))
-    assert allocated() == ["gpu-1"]
-    assert {pod["spec"].get("nodeName") for pod in lab.pods("double")} == {"one", None}
+    devices = lab.kubectl("get", "resourceclaims", "-o=jsonpath={..allocation.devices.results[*].device}")
+    assert devices.split() == ["gpu-0"]  # by its minor number, though it is NVML's second
+
+    lab.kubectl("delete", "pod", first)
+    wait_until("the second pod to take the GPU over", lambda: any(map(is_serving, lab.pods("double"))))

@@ -2,7 +2,7 @@
 
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +21,7 @@ _OFFERED_BINDINGS = ("10.4.0", f"{REISSUED_TENSORRT_VERSION}.post1", TENSORRT_VE
 
 _HERE = Path(__file__).parent
 _CODE = ("__init__.py", "gpus.py", "pass_time.py", "plan.py", "inside")
+_PLUGINS_CODE = ("__init__.py", "dra_devices.py", "gpus.py", "kubelet_plugins")
 # The bindings put this on the path of the product's own environment, so it holds no common package.
 _LIBRARY = "/opt/simulation"
 _SITE = "/opt/python"
@@ -100,38 +101,37 @@ def builder_base(version: str, builder: str) -> str:
     )
 
 
-def device_plugin_image() -> str:
+def plugins_image() -> str:
+    """The device plugin and the DRA driver."""
     requirements = [packages.pinned(name) for name in ("grpcio", "protobuf", "typing-extensions")]
-    proto = _HERE / "inside/deviceplugin.proto"
+    protos = sorted((_HERE / "kubelet_plugins").glob("*.proto"))
 
     def fill(context: Path) -> None:
         site = context / "site"
         packages.install(site, requirements)
-        copy_code(site)
+        copy_code(site, _PLUGINS_CODE)
         outputs = (f"--python_out={site}", f"--grpc_python_out={site}")
-        run(sys.executable, "-m", "grpc_tools.protoc", f"--proto_path={proto.parent}", *outputs, proto)
+        run(sys.executable, "-m", "grpc_tools.protoc", f"--proto_path={protos[0].parent}", *outputs, *protos)
 
     return _image(
-        "simulated-device-plugin",
+        "simulated-kubelet-plugins",
         f"""FROM {debian_image()}
         COPY site {_SITE}
         RUN python3 -m compileall -q {_SITE}
         ENV PYTHONPATH={_SITE}
-        ENTRYPOINT ["python3", "-m", "simulation.inside.device_plugin"]
+        ENTRYPOINT ["python3", "-m", "simulation.kubelet_plugins"]
         """,
         fill,
         *requirements,
-        proto,
-        _HERE / "gpus.py",
-        _HERE / "inside/device_plugin.py",
+        *(_HERE / name for name in _PLUGINS_CODE),
     )
 
 
-def copy_code(site: Path) -> None:
+def copy_code(site: Path, names: Sequence[str] = _CODE) -> None:
     """Copy the modules that run in containers, as the package `simulation`."""
     package = site / "simulation"
     package.mkdir(parents=True)
-    for name in _CODE:
+    for name in names:
         if (_HERE / name).is_dir():
             shutil.copytree(_HERE / name, package / name, ignore=shutil.ignore_patterns("__pycache__"))
         else:

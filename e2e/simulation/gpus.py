@@ -12,6 +12,10 @@ CONTAINER_PATH = "/run/gpu-simulation/gpus.json"
 PATH_VARIABLE = "NVIDIA_SIMULATION_FIXTURE"
 # The driver whose libraries a container was given. They stop working when the fixture names another.
 LIBRARIES_VARIABLE = "NVIDIA_SIMULATION_LIBRARIES"
+# A container has a GPU through CDI if this directory holds its UUID; see driver/fixture.h.
+DEVICE_NODES = "/dev/gpu-simulation"
+# On the node: a file for each claim that the DRA driver has prepared.
+CDI_DIRECTORY = "/var/run/cdi"
 # On the node. <resource>/pipe/control stands for the server: its owner is its user, and it names its file in shm.
 MPS_ROOT = "/run/nvidia/mps"
 
@@ -74,19 +78,32 @@ class Fixture:
     resource: str = "nvidia.com/gpu"
     # Above 1, the device plugin time-slices each GPU.
     replicas: int = 1
+    # The DRA driver then offers the GPUs, and the device plugin none. "exclusive" gives a GPU to one claim. The others
+    # are NVIDIA's consumable shares: a claim that names no memory counts as all of it, or with "unlimited" as none.
+    dra: Literal["exclusive", "memory", "unlimited"] | None = None
+    # As NVIDIA's driver publishes with DynamicMIG, and otherwise not. The scheduler of Kubernetes 1.34 grants a share
+    # only if it would also fit on the first device of the same ResourceSlice, so only this lets it fill a second GPU.
+    slice_per_gpu: bool = False
+
+    def minors(self) -> list[int]:
+        """Each card's N in /dev/nvidiaN. As on many real machines, it is not NVML's index."""
+        return [(index + 1) % len(self.gpus) for index in range(len(self.gpus))]
 
     def devices(self) -> list[Gpu]:
         return [device for gpu in self.gpus for device in gpu.devices()]
 
     def offered(self) -> dict[str, Gpu]:
         """By the ID that the device plugin gives the kubelet. A resource named for a MIG profile has only that."""
+        if self.dra:
+            return {}
         profile = self.resource.partition("/mig-")[2]
         suffixes = [f"::{replica}" for replica in range(self.replicas)] if self.replicas > 1 else [""]
         return {d.uuid + suffix: d for d in self.devices() if d.name.endswith(profile) for suffix in suffixes}
 
     @classmethod
     def read(cls, path: Path | None = None) -> Self:
-        fields = json.loads((path or Path(os.environ.get(PATH_VARIABLE, CONTAINER_PATH))).read_text())
+        fields = json.loads((path or fixture_path()).read_text())
+        del fields["minors"]
         gpus = tuple(
             Gpu(**{**gpu, "mig_devices": tuple(MigDevice(**device) for device in gpu["mig_devices"])})
             for gpu in fields.pop("gpus")
@@ -95,9 +112,13 @@ class Fixture:
 
     def write(self, path: Path) -> None:
         draft = path.with_suffix(".draft")
-        draft.write_text(json.dumps(asdict(self), indent=2))
+        draft.write_text(json.dumps(asdict(self) | {"minors": self.minors()}, indent=2))
         draft.chmod(0o644)
         draft.replace(path)
+
+
+def fixture_path() -> Path:
+    return Path(os.environ.get(PATH_VARIABLE, CONTAINER_PATH))
 
 
 def a100() -> Gpu:

@@ -1,4 +1,4 @@
-"""What a cluster needs for simulated GPUs: each node's driver and runtime, and a device plugin."""
+"""What a cluster needs for simulated GPUs: each node's driver and runtime, a device plugin and a DRA driver."""
 
 import json
 import shutil
@@ -10,6 +10,9 @@ from e2e.simulation.gpus import CONTAINER_PATH, Fixture
 GPU_LABEL = "nvidia.com/gpu.present"
 DIRECTORY = "/var/lib/gpu-simulation"
 FIXTURE = f"{DIRECTORY}/fixture/gpus.json"
+# Alpha in Kubernetes 1.34. Without it, a device goes to one claim at a time.
+FEATURE_GATES = {"DRAConsumableCapacity": True}
+DEVICE_CLASS = Path(__file__).with_name("device_class.yaml")
 
 # What a container with a GPU gets, and from where on the node.
 _MOUNTS = {
@@ -43,4 +46,4 @@ def install(directory: Path, fixture: Fixture) -> None:
 
 def manifests() -> str:
     template = Path(__file__).with_name("cluster.yaml").read_text()
-    return template.format(image=bases.device_plugin_image(), directory=DIRECTORY, fixture=FIXTURE, label=GPU_LABEL)
+    return template.format(image=bases.plugins_image(), directory=DIRECTORY, fixture=FIXTURE, label=GPU_LABEL)

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 typedef const char *Json;
 
@@ -69,12 +70,13 @@ static inline int libraries_are_stale(void) {
     return version && !equals(member(fixture(), "driver_version"), version);
 }
 
-/* Whether the container was given this GPU or MIG device. */
+/* Whether the container was given this GPU or MIG device: by the variable, or through CDI as a device node. */
 static inline int granted(Json device) {
     const char *list = getenv("NVIDIA_VISIBLE_DEVICES");
-    char uuid[64];
+    char uuid[64], node[128];
     copy_text(device, "uuid", uuid, sizeof uuid);
-    return !list || !strcmp(list, "all") || strstr(list, uuid);
+    snprintf(node, sizeof node, "/dev/gpu-simulation/%s", uuid);
+    return !list || !strcmp(list, "all") || strstr(list, uuid) || !access(node, F_OK);
 }
 
 /* The GPU's MIG devices that the container was given, counted from zero. */

@@ -87,6 +87,20 @@ int nvmlDeviceGetUUID(Handle handle, char *uuid, unsigned size) {
     return SUCCESS;
 }
 
+int nvmlDeviceGetMinorNumber(Handle handle, unsigned *minor) {
+    RESOLVE_CARD(handle);
+    char uuid[64];
+    copy_text(gpu, "uuid", uuid, sizeof uuid);
+    /* A handle counts only the container's GPUs, and a minor number is the node's. */
+    Json node = fixture();
+    for (unsigned at = 0; (gpu = element(member(node, "gpus"), at)); at++)
+        if (equals(member(gpu, "uuid"), uuid)) {
+            *minor = atoi(element(member(node, "minors"), at));
+            return SUCCESS;
+        }
+    return GPU_IS_LOST;
+}
+
 int nvmlDeviceGetCudaComputeCapability(Handle handle, int *major, int *minor) {
     RESOLVE_CARD(handle);
     *major = number(gpu, "sm") / 10;

@@ -1,7 +1,5 @@
 """Stands in for NVIDIA's device plugin. As with that one, a pod cannot choose which GPU it gets."""
 
-import json
-import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +10,11 @@ import deviceplugin_pb2_grpc as services
 import grpc
 
 from ..gpus import MPS_ROOT, Fixture
+from .time_slices import distribute, gpu_of
 
 _SOCKETS = Path("/var/lib/kubelet/device-plugins")
 _POLL_SECONDS = 0.5
+_OPTIONS = messages.Options(get_preferred_allocation_available=True)
 
 
 class Plugin(services.DevicePluginServicer):
@@ -24,8 +24,8 @@ class Plugin(services.DevicePluginServicer):
             messages.Mount(container_path=target, host_path=source, read_only=True) for target, source in mounts.items()
         ]
 
-    def GetDevicePluginOptions(self, request: messages.Empty, context: grpc.ServicerContext) -> messages.Empty:
-        return messages.Empty()
+    def GetDevicePluginOptions(self, request: messages.Empty, context: grpc.ServicerContext) -> messages.Options:
+        return _OPTIONS
 
     def ListAndWatch(self, request: messages.Empty, context: grpc.ServicerContext) -> Iterator[messages.Devices]:
         sent = None
@@ -39,8 +39,13 @@ class Plugin(services.DevicePluginServicer):
                 sent = devices
             time.sleep(_POLL_SECONDS)
 
+    def GetPreferredAllocation(self, request: messages.Choices, context: grpc.ServicerContext) -> messages.Preferences:
+        offered = Fixture.read(self.fixture).offered()
+        picks = [distribute(offered, c.available, c.required, c.size) for c in request.containers]
+        return messages.Preferences(containers=[messages.Preference(ids=ids) for ids in picks])
+
     def Allocate(self, request: messages.Requests, context: grpc.ServicerContext) -> messages.Grants:
-        visible = [",".join(identity.partition("::")[0] for identity in c.ids) for c in request.containers]
+        visible = [",".join(map(gpu_of, c.ids)) for c in request.containers]
         fixture, variables, mounts = Fixture.read(self.fixture), {}, list(self.mounts)
         if any(gpu.compute_mode == "mps" for gpu in fixture.gpus):
             pipes = variables["CUDA_MPS_PIPE_DIRECTORY"] = f"/mps/{fixture.resource}/pipe"
@@ -60,14 +65,10 @@ def serve(plugin: Plugin) -> None:
     server.add_insecure_port(f"unix://{socket}")
     server.start()
     with grpc.insecure_channel(f"unix://{_SOCKETS}/kubelet.sock") as channel:
-        request = messages.RegisterRequest(version="v1beta1", endpoint=socket.name, resource_name=resource)
+        request = messages.RegisterRequest(
+            version="v1beta1", endpoint=socket.name, resource_name=resource, options=_OPTIONS
+        )
         services.RegistrationStub(channel).Register(request, wait_for_ready=True)
     while socket.exists() and Fixture.read(plugin.fixture).resource == resource:
         time.sleep(_POLL_SECONDS)
     server.stop(0).wait()
-
-
-if __name__ == "__main__":
-    fixture, mounts = map(Path, sys.argv[1:])
-    while True:
-        serve(Plugin(fixture, json.loads(mounts.read_text())))
