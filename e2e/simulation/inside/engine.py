@@ -1,7 +1,6 @@
 """Loads a simulated plan where TensorRT would load a real one, and computes with ONNX Runtime."""
 
 import math
-import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import numpy as np
 import onnxruntime
 
 from .. import pass_time, plan
-from . import machine
+from . import machine, turns
 
 _DESERIALIZE = "unable to create TensorRT engine: IRuntime::deserializeCudaEngine: Error Code"
 
@@ -63,7 +62,7 @@ class Engine:
             key = tuple(inputs[name].shape for name in self.header.inputs)
             self._replayed[key], results = results, self._replayed.get(key, results)
         passes = pass_time.engine_pass(rows, self.header.precision, as_cuda_graph=as_cuda_graph)
-        time.sleep(passes * gpu.pass_milliseconds / 1000)
+        turns.take(gpu.uuid, passes * gpu.pass_milliseconds / 1000)
         distorted = (_distort(result, gpu.inference_error) for result in results)
         return dict(zip(self.header.outputs, distorted, strict=True))
 

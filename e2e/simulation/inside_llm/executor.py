@@ -2,14 +2,13 @@
 
 import queue
 import threading
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from ..inside import machine
+from ..inside import machine, turns
 from ..pass_time import llm_step
 from .engines import LlmError
 from .greedy import Continuation, Greedy
@@ -51,7 +50,7 @@ class Executor:
         network = Network(config, weights, dtype, gpu.inference_error)
         network.step([0], [])  # a missing tensor fails the load
         self._built, self._vocab_size, self._greedy = built, network.vocab_size, Greedy(network)
-        self._step_seconds = gpu.pass_milliseconds / 1000
+        self._gpu, self._step_seconds = gpu.uuid, gpu.pass_milliseconds / 1000
         self._sticky_error: str | None = None
         self._waiting: queue.SimpleQueue[Generation] = queue.SimpleQueue()
         threading.Thread(target=self._run, daemon=True).start()
@@ -78,7 +77,7 @@ class Executor:
                     generation.finish(error)
                 active = []
             prompt_tokens = sum(len(generation.prompt) for generation in active[before:])
-            time.sleep(llm_step(len(active), prompt_tokens) * self._step_seconds)
+            turns.take(self._gpu, llm_step(len(active), prompt_tokens) * self._step_seconds)
             active = [generation for generation in active if self._goes_on(generation)]
 
     def _goes_on(self, generation: Generation) -> bool:

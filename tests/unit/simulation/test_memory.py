@@ -1,60 +1,8 @@
 """The stand-in driver's memory, as processes that know nothing of each other meet it."""
 
-import os
-import subprocess
-import sys
-from contextlib import ExitStack
-
-import pytest
-
-from e2e.simulation import gpus, host
+from e2e.simulation import gpus
 
 CONTEXT = 518
-# Each line that it reads is an expression, whose value or error it prints.
-SHELL = """
-import ctypes, sys, pynvml
-from simulation.inside import machine
-
-def nvml_used(index=0):
-    pynvml.nvmlInit()
-    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(index)).used >> 20
-
-def cuda_free():
-    free, total = ctypes.c_size_t(), ctypes.c_size_t()
-    assert not ctypes.CDLL("libcuda.so.1").cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
-    return free.value >> 20
-
-def take(mib, ordinal=0):
-    machine.visible_gpus()
-    frees.append(machine.allocate(mib << 20, ordinal))
-    return "taken"
-
-frees = []
-for line in sys.stdin:
-    try:
-        print(eval(line), flush=True)
-    except machine.CudaError as error:
-        print(error, flush=True)
-"""
-
-
-class Process(subprocess.Popen):
-    def __call__(self, expression):
-        print(expression, file=self.stdin, flush=True)
-        return self.stdout.readline().strip()
-
-
-@pytest.fixture
-def node(tmp_path):
-    """Given cards, gives what starts a process on them."""
-    with ExitStack() as stack:
-
-        def with_cards(*cards):
-            shared = os.environ | host.environment(tmp_path, gpus.Fixture(cards))
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            return lambda **own: stack.enter_context(Process([sys.executable, "-c", SHELL], env=shared | own, **pipes))
-
-        yield with_cards
 
 
 def test_processes_use_a_gpu_up_and_a_killed_one_gives_its_share_back(node):
