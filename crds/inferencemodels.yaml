@@ -451,9 +451,9 @@ spec:
                   of these that can.
               replicas:
                 default: 1
-                description: The number of Triton pods. Each uses one GPU, or `build.llm.tensorParallelism` GPUs.
-                  The router takes at most 256, so a larger model serves without it, and cannot ask for it, for
-                  a canary or for sleep. With `autoscaling`, only 0 has an effect, which stops the model.
+                description: The number of Triton pods. Each uses one GPU, a share of one with `sharing`, or `build.llm.tensorParallelism`
+                  GPUs. The router takes at most 256, so a larger model serves without it, and cannot ask for it,
+                  for a canary or for sleep. With `autoscaling`, only 0 has an effect, which stops the model.
                 maximum: 10000
                 minimum: 0
                 type: integer
@@ -1126,6 +1126,20 @@ spec:
                   rule: '!has(self.minComputeCapability) || !has(self.maxComputeCapability) || double(self.minComputeCapability)
                     <= double(self.maxComputeCapability)'
                 description: Which GPUs may serve the model.
+              sharing:
+                description: Lets the pods share GPUs with other models', by their memory and load. Not for `tensorrt-llm`.
+                properties:
+                  enabled:
+                    default: true
+                    description: Whether the pods share GPUs. It needs the chart's `serving.sharing.mechanism`.
+                    type: boolean
+                  memoryMiB:
+                    maximum: 16777216
+                    minimum: 1
+                    type: integer
+                    description: The GPU memory to set aside for each pod, in place of what verification measured
+                      on its GPU class.
+                type: object
               placement:
                 description: Which nodes hold the engines.
                 properties:
@@ -1508,6 +1522,10 @@ spec:
               message: 'openai is only for modelFormat.name: tensorrt-llm'
               rule: (has(self.modelFormat) && self.modelFormat.name == 'tensorrt-llm') || !has(self.protocol) ||
                 self.protocol != 'openai'
+            - fieldPath: .sharing
+              message: is not for tensorrt-llm, whose KV cache takes most of the memory that is free at its start
+              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''tensorrt-llm'') || !has(self.sharing)
+                || !self.sharing.enabled'
             - fieldPath: .validation.maxRelativeError
               message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
@@ -1878,8 +1896,8 @@ spec:
                       description: The speed by which the router weights pods of this GPU class.
                     memoryMiB:
                       type: integer
-                      description: The GPU memory that Triton held after the largest shapes. A build beside a pod
-                        leaves it that much.
+                      description: The GPU memory that Triton held after the largest shapes. A build or another
+                        pod on its GPU leaves it that much.
                     name:
                       description: The GPU class.
                       type: string
@@ -2023,6 +2041,47 @@ spec:
                     - message
                     type: object
                 type: object
+              sharedGpus:
+                items:
+                  description: One shared GPU.
+                  properties:
+                    node:
+                      description: The GPU's node.
+                      type: string
+                    uuid:
+                      description: The driver's ID for the GPU.
+                      type: string
+                    gpuClass:
+                      description: The GPU class.
+                      type: string
+                    memoryMiB:
+                      description: The memory that pods can have.
+                      type: integer
+                    reservedMiB:
+                      description: The memory that its pods need at their largest shapes.
+                      type: integer
+                    loadPercent:
+                      description: How much of the GPU's time its models' requests need. Above 100, they queue.
+                      type: integer
+                    models:
+                      description: The models that have a pod on it. A GpuNode names all, as `namespace/name`, and
+                        a model's status only those of its own namespace.
+                      items:
+                        type: string
+                      type: array
+                    otherModels:
+                      description: How many further models have a pod on it.
+                      type: integer
+                  required:
+                  - node
+                  - uuid
+                  - gpuClass
+                  - memoryMiB
+                  - reservedMiB
+                  - loadPercent
+                  type: object
+                type: array
+                description: The shared GPUs that the pods run on, up to 16.
               interface:
                 description: The tensors and shapes that the pods accept.
                 properties:
@@ -3570,6 +3629,19 @@ spec:
                       dra:
                         description: Whether pods get GPUs through DRA, rather than from the device plugin.
                         type: boolean
+                      sharing:
+                        description: The spec's `sharing`, if it is enabled.
+                        properties:
+                          enabled:
+                            description: Whether the pods share GPUs. It needs the chart's `serving.sharing.mechanism`.
+                            type: boolean
+                          memoryMiB:
+                            maximum: 16777216
+                            minimum: 1
+                            type: integer
+                            description: The GPU memory to set aside for each pod, in place of what verification
+                              measured on its GPU class.
+                        type: object
                       platform:
                         description: The chart's settings for Triton pods.
                         properties:
@@ -4745,6 +4817,19 @@ spec:
                       dra:
                         description: Whether pods get GPUs through DRA, rather than from the device plugin.
                         type: boolean
+                      sharing:
+                        description: The spec's `sharing`, if it is enabled.
+                        properties:
+                          enabled:
+                            description: Whether the pods share GPUs. It needs the chart's `serving.sharing.mechanism`.
+                            type: boolean
+                          memoryMiB:
+                            maximum: 16777216
+                            minimum: 1
+                            type: integer
+                            description: The GPU memory to set aside for each pod, in place of what verification
+                              measured on its GPU class.
+                        type: object
                       platform:
                         description: The chart's settings for Triton pods.
                         properties:
@@ -5846,6 +5931,19 @@ spec:
                       dra:
                         description: Whether pods get GPUs through DRA, rather than from the device plugin.
                         type: boolean
+                      sharing:
+                        description: The spec's `sharing`, if it is enabled.
+                        properties:
+                          enabled:
+                            description: Whether the pods share GPUs. It needs the chart's `serving.sharing.mechanism`.
+                            type: boolean
+                          memoryMiB:
+                            maximum: 16777216
+                            minimum: 1
+                            type: integer
+                            description: The GPU memory to set aside for each pod, in place of what verification
+                              measured on its GPU class.
+                        type: object
                       platform:
                         description: The chart's settings for Triton pods.
                         properties:
@@ -6367,6 +6465,10 @@ spec:
                         format: date-time
                         type: string
                         description: When a request woke the model.
+                      madeRoomFor:
+                        type: string
+                        description: The model of its namespace that woke and needed its GPUs, if that is why it
+                          fell asleep.
                     required:
                     - since
                     type: object
@@ -6476,6 +6578,30 @@ spec:
                         - reason
                         - message
                         type: object
+                    type: object
+                  move:
+                    description: The last move off a busy shared GPU. No other begins while it is remembered.
+                    properties:
+                      pod:
+                        description: The pod that leaves.
+                        type: string
+                      since:
+                        description: When the move began.
+                        format: date-time
+                        type: string
+                      message:
+                        description: Why the pod moves, with the numbers.
+                        type: string
+                      outcome:
+                        enum:
+                        - Replaced
+                        - CalledOff
+                        type: string
+                        description: How the move ended. It is absent while the new pod starts.
+                    required:
+                    - pod
+                    - since
+                    - message
                     type: object
                   settings:
                     description: The settings in force, which stay as they are while the model is suspended.

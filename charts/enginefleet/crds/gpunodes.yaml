@@ -29,6 +29,9 @@ spec:
     - name: Engines
       type: string
       jsonPath: .status.summary.engines
+    - name: Shared
+      type: string
+      jsonPath: .status.summary.shared
     - name: Problem
       type: string
       jsonPath: .status.summary.problem
@@ -38,6 +41,10 @@ spec:
     - name: Classes
       type: string
       jsonPath: .status.summary.classes
+      priority: 1
+    - name: Models
+      type: string
+      jsonPath: .status.summary.models
       priority: 1
     schema:
       openAPIV3Schema:
@@ -907,6 +914,41 @@ spec:
                 items:
                   type: string
                 type: array
+              timeSliced:
+                description: Whether the device plugin gives one GPU to several pods. A Triton pod then starts only
+                  once it is `admitted`.
+                type: boolean
+              admitted:
+                description: The Triton pods that may use the node's time-sliced GPUs.
+                items:
+                  description: A Triton pod for which memory is set aside on a time-sliced GPU.
+                  properties:
+                    namespace:
+                      description: The pod's namespace.
+                      type: string
+                    name:
+                      description: The pod's name.
+                      type: string
+                    revision:
+                      description: The revision that it serves.
+                      type: string
+                    gpus:
+                      description: The UUIDs of its GPUs. Where the agent cannot tell which it got, they are all
+                        that it could have.
+                      items:
+                        type: string
+                      type: array
+                    memoryMiB:
+                      description: The memory that is set aside on each.
+                      type: integer
+                  required:
+                  - namespace
+                  - name
+                  - revision
+                  - gpus
+                  - memoryMiB
+                  type: object
+                type: array
               protocolVersion:
                 description: The operator's protocol version. An agent with another version leaves the node and
                   its last report as they are.
@@ -1236,8 +1278,8 @@ spec:
                             description: The speed by which the router weights pods of this GPU class.
                           memoryMiB:
                             type: integer
-                            description: The GPU memory that Triton held after the largest shapes. A build beside
-                              a pod leaves it that much.
+                            description: The GPU memory that Triton held after the largest shapes. A build or another
+                              pod on its GPU leaves it that much.
                           revision:
                             description: The revision's name.
                             type: string
@@ -1649,6 +1691,29 @@ spec:
                       type: object
                       description: The number of GPUs that no pod has, apart from holder and placeholder pods, by
                         resource name. It is absent if that is unknown.
+                    gpuUse:
+                      additionalProperties:
+                        description: The pods that have one GPU, by the kubelet.
+                        properties:
+                          slices:
+                            description: How many time slices of it the device plugin offers. It is 0 with DRA.
+                            type: integer
+                          takenSlices:
+                            description: How many of those pods have, holder and placeholder pods included.
+                            type: integer
+                          pods:
+                            description: The pods that have it, as `namespace/name`, apart from holder and placeholder
+                              pods.
+                            items:
+                              type: string
+                            type: array
+                          usedMiB:
+                            description: The memory in use, rounded up to a GiB. It is reported only while a pod
+                              that is not enginefleet's has the GPU.
+                            type: integer
+                        type: object
+                      description: The use of each GPU that is time-sliced, or that a pod has through DRA, by UUID.
+                      type: object
                     podClasses:
                       additionalProperties:
                         type: string
@@ -1685,6 +1750,54 @@ spec:
                   problem:
                     description: The reasons of all current problems with the node, its GPUs and its engines.
                     type: string
+                  shared:
+                    description: The number of models, the memory and the load of each shared GPU, such as `6 models
+                      14/22Gi 35%`.
+                    type: string
+                  models:
+                    description: The models on each shared GPU.
+                    type: string
+                  sharedGpus:
+                    description: The same, for programs to read.
+                    items:
+                      description: One shared GPU.
+                      properties:
+                        node:
+                          description: The GPU's node.
+                          type: string
+                        uuid:
+                          description: The driver's ID for the GPU.
+                          type: string
+                        gpuClass:
+                          description: The GPU class.
+                          type: string
+                        memoryMiB:
+                          description: The memory that pods can have.
+                          type: integer
+                        reservedMiB:
+                          description: The memory that its pods need at their largest shapes.
+                          type: integer
+                        loadPercent:
+                          description: How much of the GPU's time its models' requests need. Above 100, they queue.
+                          type: integer
+                        models:
+                          description: The models that have a pod on it. A GpuNode names all, as `namespace/name`,
+                            and a model's status only those of its own namespace.
+                          items:
+                            type: string
+                          type: array
+                        otherModels:
+                          description: How many further models have a pod on it.
+                          type: integer
+                      required:
+                      - node
+                      - uuid
+                      - gpuClass
+                      - memoryMiB
+                      - reservedMiB
+                      - loadPercent
+                      type: object
+                    type: array
                 required:
                 - gpus
                 - sm

@@ -11,6 +11,7 @@ from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Resource, Schema
+from enginefleet.api.shared_gpus import SharedGpuStatus
 from enginefleet.api.tokens import owner_of
 from enginefleet.diagnosis import Reason
 
@@ -88,11 +89,30 @@ class Assignment(Schema):
         return self.owner or owner_of(self.token)
 
 
+class AdmittedPod(Schema):
+    """A Triton pod for which memory is set aside on a time-sliced GPU."""
+
+    namespace: str
+    """The pod's namespace."""
+    name: str
+    """The pod's name."""
+    revision: str
+    """The revision that it serves."""
+    gpus: list[str]
+    """The UUIDs of its GPUs. Where the agent cannot tell which it got, they are all that it could have."""
+    memory_mib: int = Field(alias="memoryMiB")
+    """The memory that is set aside on each."""
+
+
 class GpuNodeSpec(Schema):
     revisions: list[Assignment] = []
     """The revisions that this node should hold."""
     retain: list[str] = []
     """Revisions to keep on disk although they are not assigned, since a pod mounts them or a rollback may need them."""
+    time_sliced: bool = False
+    """Whether the device plugin gives one GPU to several pods. A Triton pod then starts only once it is `admitted`."""
+    admitted: list[AdmittedPod] = []
+    """The Triton pods that may use the node's time-sliced GPUs."""
     protocol_version: int = 0
     """The operator's protocol version. An agent with another version leaves the node and its last report as they
     are."""
@@ -185,6 +205,19 @@ class Reservation(Schema):
     """How many units of the resource to reserve."""
 
 
+class GpuUse(Schema):
+    """The pods that have one GPU, by the kubelet."""
+
+    slices: int = 0
+    """How many time slices of it the device plugin offers. It is 0 with DRA."""
+    taken_slices: int = 0
+    """How many of those pods have, holder and placeholder pods included."""
+    pods: list[str] = []
+    """The pods that have it, as `namespace/name`, apart from holder and placeholder pods."""
+    used_mib: int = Field(0, alias="usedMiB")
+    """The memory in use, rounded up to a GiB. It is reported only while a pod that is not enginefleet's has the GPU."""
+
+
 class AgentReport(Schema):
     runtime: Runtime
     """The runtime that this agent was started for."""
@@ -213,6 +246,8 @@ class AgentReport(Schema):
     free_gpus: dict[str, int] | None = None
     """The number of GPUs that no pod has, apart from holder and placeholder pods, by resource name. It is absent if
     that is unknown."""
+    gpu_use: dict[str, GpuUse] = {}
+    """The use of each GPU that is time-sliced, or that a pod has through DRA, by UUID."""
     pod_classes: dict[str, str] = {}
     """On a node with several GPU classes, the class that each Triton pod got, by `namespace/name`."""
     protocol_version: int = 0
@@ -232,6 +267,12 @@ class NodeSummary(Schema):
     """Engines that are ready, out of all that the node reports, such as `3/4`."""
     problem: str
     """The reasons of all current problems with the node, its GPUs and its engines."""
+    shared: str = ""
+    """The number of models, the memory and the load of each shared GPU, such as `6 models 14/22Gi 35%`."""
+    models: str = ""
+    """The models on each shared GPU."""
+    shared_gpus: list[SharedGpuStatus] = []
+    """The same, for programs to read."""
 
 
 _AS_WRITTEN = Field(

@@ -150,4 +150,5 @@ class Measurements(Schema):
     speed: Speed | None = None
     """The speed by which the router weights pods of this GPU class."""
     memory_mib: int | None = Field(None, alias="memoryMiB")
-    """The GPU memory that Triton held after the largest shapes. A build beside a pod leaves it that much."""
+    """The GPU memory that Triton held after the largest shapes. A build or another pod on its GPU leaves it that
+    much."""

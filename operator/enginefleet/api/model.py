@@ -19,6 +19,7 @@ from enginefleet.api.spec.repository import OptionsByModel
 from enginefleet.api.spec.rollout import PlacementOptions, Rollout
 from enginefleet.api.spec.router import ROUTER_RULES, RouterOptions
 from enginefleet.api.spec.service import ServiceSettings
+from enginefleet.api.spec.sharing import Sharing
 from enginefleet.api.spec.sizes import LARGEST_POD_SETTINGS_BYTES, check_size
 
 SHA256_PATTERN = r"^[0-9a-fA-F]{64}$"
@@ -63,9 +64,9 @@ class ModelSpec(PodSettings, SourceSpec):
     fallback_runtimes: list[Annotated[str, Field(max_length=63)]] | None = Field(None, max_length=4)
     """Further runtimes, in order. A GPU class that `runtime` cannot serve uses the first of these that can."""
     replicas: int = Field(1, ge=0, le=10000)
-    """The number of Triton pods. Each uses one GPU, or `build.llm.tensorParallelism` GPUs. The router takes at most
-    256, so a larger model serves without it, and cannot ask for it, for a canary or for sleep. With `autoscaling`,
-    only 0 has an effect, which stops the model."""
+    """The number of Triton pods. Each uses one GPU, a share of one with `sharing`, or `build.llm.tensorParallelism`
+    GPUs. The router takes at most 256, so a larger model serves without it, and cannot ask for it, for a canary or for
+    sleep. With `autoscaling`, only 0 has an effect, which stops the model."""
     autoscaling: Autoscaling | None = None
     """Lets the operator choose the number of pods and their GPUs: the cheapest that hold a latency target. It needs the
     router."""
@@ -85,6 +86,8 @@ class ModelSpec(PodSettings, SourceSpec):
     `tensorrt-llm`."""
     accelerator_selector: AcceleratorSelector = AcceleratorSelector()
     """Which GPUs may serve the model."""
+    sharing: Sharing | None = None
+    """Lets the pods share GPUs with other models', by their memory and load. Not for `tensorrt-llm`."""
     placement: PlacementOptions | None = None
     """Which nodes hold the engines."""
     rollout: Rollout = Rollout()
@@ -108,6 +111,10 @@ class ModelSpec(PodSettings, SourceSpec):
     @property
     def router_settings(self) -> RouterOptions:
         return self.router or RouterOptions()
+
+    @property
+    def shares_gpus(self) -> bool:
+        return self.sharing is not None and self.sharing.enabled
 
     @property
     def least_replicas(self) -> int:

@@ -13,12 +13,14 @@ from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Schema
+from enginefleet.api.shared_gpus import SharedGpuStatus
 from enginefleet.api.source.fetch import FetchProgress, PinnedSource
 from enginefleet.api.spec.access import AccessStatus
 from enginefleet.api.spec.autoscaling import Autoscaling
 from enginefleet.api.spec.pod import Platform, PodSettings
 from enginefleet.api.spec.rollout import PlacementOptions, Rollout
 from enginefleet.api.spec.router import RouterOptions
+from enginefleet.api.spec.sharing import Sharing
 
 MAX_LOSSES = 16
 
@@ -126,6 +128,8 @@ class Release(Schema):
     """The spec's `rollout.drainSeconds`."""
     dra: bool = False
     """Whether pods get GPUs through DRA, rather than from the device plugin."""
+    sharing: Sharing | None = None
+    """The spec's `sharing`, if it is enabled."""
     platform: Platform = Platform()
     """The chart's settings for Triton pods."""
     requests: dict[str, str] = {}
@@ -242,6 +246,21 @@ class Sleep(Schema):
     """When the model gave up its GPUs."""
     woken_at: datetime | None = None
     """When a request woke the model."""
+    made_room_for: str | None = None
+    """The model of its namespace that woke and needed its GPUs, if that is why it fell asleep."""
+
+
+class Move(Schema):
+    """The replacement of a pod whose shared GPU is too busy."""
+
+    pod: str
+    """The pod that leaves."""
+    since: datetime
+    """When the move began."""
+    message: str
+    """Why the pod moves, with the numbers."""
+    outcome: Literal["Replaced", "CalledOff"] | None = None
+    """How the move ended. It is absent while the new pod starts."""
 
 
 class LiveSettings(Schema):
@@ -296,6 +315,8 @@ class History(Schema):
     """The model's sleep, from when it falls asleep until its pods are back."""
     scaling: ScalingRecord | None = None
     """The GPUs that were chosen for the pods, with `autoscaling` or `preferredClasses`."""
+    move: Move | None = None
+    """The last move off a busy shared GPU. No other begins while it is remembered."""
     settings: LiveSettings | None = None
     """The settings in force, which stay as they are while the model is suspended."""
     rotation: str = ""
@@ -425,6 +446,8 @@ class ModelStatus(Schema):
     """The target revision on each GPU class."""
     capacity: CapacityStatus | None = None
     """The load, capacity and cost of the pods that serve."""
+    shared_gpus: list[SharedGpuStatus] | None = None
+    """The shared GPUs that the pods run on, up to 16."""
     interface: Interface | None = None
     """The tensors and shapes that the pods accept."""
     interface_change: InterfaceChange | None = None

@@ -12,6 +12,7 @@ API_VERSION = f"{GROUP}/{VERSION}"
 SM_LABEL = f"{GROUP}/sm"
 CLASS_LABEL_PREFIX = f"class.{GROUP}/"
 READY_LABEL_PREFIX = f"ready.{GROUP}/"
+FULL_LABEL_PREFIX = f"full.{GROUP}/"  # the node's shared GPUs have no room for another pod of this release
 GPU_PRICE_LABEL = f"{GROUP}/gpu-price"  # an administrator sets this one
 
 # On every object that the operator watches, so that the rest of the cluster costs it nothing.
@@ -24,6 +25,7 @@ PROTOCOL_LABEL = f"{GROUP}/protocol"  # on a pod whose protocol is not Triton's
 RELEASE_LABEL = f"{GROUP}/release"
 GPU_CLASS_LABEL = f"{GROUP}/gpu-class"  # on a running Triton pod, whose class is known only at launch
 GPU_GROUP_LABEL = f"{GROUP}/gpu-group"  # on a Triton pod that must run on certain GPUs
+SHARING_LABEL = f"{GROUP}/sharing"  # on a Triton pod that shares a GPU: `measured`, or the spec's `memoryMiB`
 NAMESPACE_LABEL = f"{GROUP}/namespace"  # the model's namespace, on its objects in the operator's namespace
 
 RETRY_ANNOTATION = f"{GROUP}/retry"
@@ -31,6 +33,8 @@ REFETCH_ANNOTATION = f"{GROUP}/refetch"
 REBUILD_ANNOTATION = f"{GROUP}/rebuild"
 APPROVE_ANNOTATION = f"{GROUP}/approve-interface-change"
 ROTATE_ANNOTATION = f"{GROUP}/rotate-tokens"
+
+SHARING_GATE = f"{GROUP}/sharing"  # holds a pod back from the scheduler until it has a preferred node
 
 # The kubelet's pod-resources API shows no labels, so the agent knows these pods by their container.
 HOLDER_CONTAINER = "enginefleet-holder"
@@ -43,7 +47,7 @@ _MAX_PLAIN_NAME_LENGTH = 46
 
 
 def is_our_node_label(key: str) -> bool:
-    return key.startswith((SM_LABEL, CLASS_LABEL_PREFIX, READY_LABEL_PREFIX))
+    return key.startswith((SM_LABEL, CLASS_LABEL_PREFIX, READY_LABEL_PREFIX, FULL_LABEL_PREFIX))
 
 
 def fingerprint(value: object, length: int = 16) -> str:

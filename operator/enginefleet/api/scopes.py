@@ -24,6 +24,7 @@ _REASONS = {
         Reason.PREBUILT_ENGINE,
         Reason.PYTHON_MODEL_FAILED,
         Reason.SHAPE_OUTSIDE_PROFILE,
+        Reason.SHARING_NOT_SET_UP,
         Reason.SOURCE_CHANGED,
         Reason.SOURCE_FORBIDDEN,
         Reason.SOURCE_NOT_FOUND,

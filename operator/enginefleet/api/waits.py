@@ -137,6 +137,13 @@ class WaitReason(StrEnum):
         "Another controller holds the pod back from the scheduler. For Kueue, `kubectl describe workloads` says why: "
         "give the queue quota for one more pod, or lower replicas by one until the change has rolled out.",
     )
+    ADMISSION = (
+        "WaitingForAdmission",
+        60,
+        Stage.SCHEDULE,
+        "A pod on a time-sliced GPU starts only once memory is set aside for it there. Check that the node's agent is "
+        "ready, and that the device plugin's allocation policy is distributed, as docs/sharing.md says.",
+    )
     LOOKUP = (
         "WaitingForApiServer",
         60,

@@ -1,5 +1,7 @@
 """The operator's settings, which the Helm chart renders from its values."""
 
+from typing import Literal
+
 from pydantic import Field
 
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE
@@ -30,10 +32,17 @@ class DraSettings(Schema):
     device_class: str = "gpu.nvidia.com"
 
 
+class SharingSettings(Schema):
+    mechanism: Literal["none", "time-slicing", "dra"] = "none"
+    gpu_resource: str = f"{DEFAULT_GPU_RESOURCE}.shared"
+    """With `time-slicing`, the resource that stands for one slice."""
+
+
 class ServingSettings(Schema):
     gpu_resource: str = DEFAULT_GPU_RESOURCE
     runtime_class_name: str = ""
     dra: DraSettings = DraSettings()
+    sharing: SharingSettings = SharingSettings()
     empty_dirs: bool = True
 
 

@@ -671,6 +671,12 @@ class Reason(StrEnum):
         "No node can take the pod now. Free or add GPUs, lower replicas or resources, or add the "
         "tolerations that the message asks for; if no node offers nvidia.com/gpu, check the device plugin.",
     )
+    SHARING_NOT_SET_UP = (
+        "SharingNotSetUp",
+        _PERMANENT,
+        "An administrator must set up time-slicing or DRA, and name it in the chart's serving.sharing.mechanism, as "
+        "docs/sharing.md says. `enginefleet doctor` shows which the cluster can do. Until then, remove sharing.",
+    )
     GPU_TAKEN = (
         "GPUTaken",
         _TRANSIENT,

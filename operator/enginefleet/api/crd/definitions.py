@@ -42,9 +42,11 @@ def definitions() -> list[Json]:
             _column("SM", ".status.summary.sm"),
             _column("Driver", ".status.summary.driver"),
             _column("Engines", ".status.summary.engines"),
+            _column("Shared", ".status.summary.shared"),
             _column("Problem", ".status.summary.problem"),
             _column("Age", ".metadata.creationTimestamp", "date"),
             _column("Classes", ".status.summary.classes", wide=True),
+            _column("Models", ".status.summary.models", wide=True),
         ],
     )
     return [models, nodes]

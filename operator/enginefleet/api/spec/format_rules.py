@@ -116,6 +116,12 @@ FORMAT_RULES = (
         lambda spec: spec.model_format.name == _LLM or spec.protocol != "openai",
         field="protocol",
     ),
+    ValidationRule(
+        "is not for tensorrt-llm, whose KV cache takes most of the memory that is free at its start",
+        f"!{_has_format(_LLM)} || !has(self.sharing) || !self.sharing.enabled",
+        lambda spec: spec.model_format.name != _LLM or not spec.shares_gpus,
+        field="sharing",
+    ),
     *(
         _only_for(_GRAPHS, f"validation.{field.alias}", f"validation.{name}", field.default)
         for name, field in Validation.model_fields.items()
