@@ -342,6 +342,10 @@ class History(Schema):
         return self.handover is not None and self.handover.is_open
 
     @property
+    def is_moving(self) -> bool:
+        return self.move is not None and not self.move.outcome
+
+    @property
     def last_good_before(self) -> Release | None:
         """The last good release before the deployed one. It serves until that is good, and again if that fails.
 

@@ -1,7 +1,7 @@
 """The cluster's nodes, indexed by name and by GPU class, so that a plan finds a few without reading them all."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -31,6 +31,36 @@ class Pool:
             yield from (names[(seed + step) % len(names)] for step in range(len(names)))
 
 
+@dataclass(frozen=True, slots=True)
+class Share:
+    """What a model's plan says of one of its pods that is on a shared GPU, or is expected there."""
+
+    namespace: str
+    model: str
+    pod: str
+    """The pod's name, which is empty until the pod is created."""
+    load: float
+    """The share of the GPU's time that it needs."""
+    is_leaving: bool = False
+    gpu: str = ""
+    memory_mib: int = 0
+    """The UUID and the memory, for a pod that is only expected."""
+    is_promised: bool = False
+    """Whether room was made for it, which other models' pods must leave."""
+
+
+@dataclass(frozen=True, slots=True)
+class NodeState:
+    """All that the accounts of a node's shared GPUs are made from."""
+
+    node: Node
+    gpu_node: GpuNodeView
+    pods: Sequence[Pod]
+    """The Triton pods that have not ended."""
+    shares: Sequence[Share]
+    agents_up: Collection[str]
+
+
 @dataclass
 class Fleet:
     """The Nodes, the GpuNodes and the pods on them. Only the cache changes it, and each plan reads a copy."""
@@ -40,11 +70,13 @@ class Fleet:
     pools: dict[PoolKey, Pool] = field(default_factory=dict)
     pods: dict[str, Mapping[tuple[str, str], Pod]] = field(default_factory=dict)
     """The agents and Triton pods of each node, by namespace and name."""
+    shares: dict[str, Sequence[Share]] = field(default_factory=dict)
+    """By node, what the models' last plans say of their pods on its shared GPUs."""
 
     def copy(self) -> "Fleet":
         """Returns a copy that later changes do not affect. It shares the views, which are immutable."""
         pools = {key: Pool(pool.sample, pool.free.copy(), pool.full.copy()) for key, pool in self.pools.items()}
-        return Fleet(self.nodes.copy(), self.gpu_nodes.copy(), pools, self.pods.copy())
+        return Fleet(self.nodes.copy(), self.gpu_nodes.copy(), pools, self.pods.copy(), self.shares.copy())
 
     def agent(self, node: str, runtime: str) -> AgentReport | None:
         return self.agents(node).get(runtime)
@@ -56,6 +88,12 @@ class Fleet:
 
     def pods_on(self, node: str, role: Role) -> list[Pod]:
         return [pod for pod in self.pods.get(node, {}).values() if pod.role == role]
+
+    def state_of(self, node: str) -> NodeState | None:
+        if not self.agents(node):
+            return None
+        pods = [pod for pod in self.pods_on(node, Role.SERVER) if not pod.has_ended]
+        return NodeState(self.nodes[node], self.gpu_nodes[node], pods, self.shares.get(node, ()), self.agents_up(node))
 
     def has(self, pod: Pod) -> bool:
         """Whether the watch knows the pod, and it has not ended."""
@@ -82,6 +120,10 @@ class Fleet:
         pods = dict(self.pods.get(node, {}))
         _put(pods, key, pod)
         _put(self.pods, node, pods or None)
+
+    def put_shares(self, node: str, model: tuple[str, str], shares: Sequence[Share]) -> None:
+        others = (share for share in self.shares.get(node, ()) if (share.namespace, share.model) != model)
+        _put(self.shares, node, (*others, *shares) or None)
 
     def _leave_pools(self, node: str) -> None:
         for key in self.pools_of(node):

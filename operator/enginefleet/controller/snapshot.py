@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from enginefleet.api.gpunode import Assignment
@@ -10,11 +10,14 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_UID_LABEL
 from enginefleet.api.problem import Problem
 from enginefleet.api.tokens import Tokens
-from enginefleet.controller.fleet import Fleet
+from enginefleet.controller.fleet import Fleet, NodeState, Share
 from enginefleet.controller.lookups import LookupResults
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import GpuNodeView, Node, OwnedObject, Pod, Role
+from enginefleet.controller.views.memory_need import MemoryNeed
 from enginefleet.kube.kinds import Kind
+
+_LEAST_IDLE_TIME = timedelta(seconds=10)
 
 ObjectKey = tuple[Kind, str, str]
 """An object's kind, namespace and name."""
@@ -45,6 +48,23 @@ Key = ModelKey | NodeKey
 
 
 @dataclass(frozen=True)
+class Sleeper:
+    """What the last plan of a model with `sleepAfterSeconds` tells the others of its namespace."""
+
+    name: str
+    pods: Sequence[Pod] = ()
+    """Its Triton pods that hold a GPU."""
+    is_asleep: bool = False
+    idle_since: datetime | None = None
+    """The time of its last known request. It is None while the model cannot fall asleep."""
+    asks: Mapping[str, datetime] = field(default_factory=dict)
+    """The models whose room it needs to wake, each with the `idle_since` for which it was chosen."""
+
+    def is_idle_at(self, now: datetime) -> bool:
+        return self.idle_since is not None and now - self.idle_since >= _LEAST_IDLE_TIME
+
+
+@dataclass(frozen=True)
 class ModelSnapshot:
     """Everything that a model's plan may read."""
 
@@ -60,6 +80,8 @@ class ModelSnapshot:
     lookup_results: LookupResults = field(default_factory=dict)
     refusals: Sequence[Problem] = ()
     """Why the API server refused some of the model's objects."""
+    sleepers: Sequence[Sleeper] = ()
+    """For a model that may sleep, the others of its namespace that may, the longest idle first."""
 
     def pods(self, role: Role) -> list[Pod]:
         found = (entry for entry in self.objects.values() if isinstance(entry, Pod) and entry.role == role)
@@ -97,6 +119,11 @@ class NodeRequirements:
     """The revisions whose ready label the node should have."""
     is_awaited: bool = False
     """Whether pods are about to move here, so that no autoscaler should remove it."""
+    needs: Mapping[str, MemoryNeed] = field(default_factory=dict)
+    """On a node with shared GPUs, what a pod of each release needs."""
+    shares: Sequence[Share] = ()
+    model: tuple[str, str] | None = None
+    """The model's namespace and short name, where it has `needs`."""
 
 
 @dataclass(frozen=True)
@@ -113,3 +140,4 @@ class NodeSnapshot:
     """The GpuNode's assignments whose model exists but has no plan yet, and must not be treated as deleted."""
     kept: Collection[str] = ()
     """The revisions that a pod here mounts, or that a model may roll back to."""
+    state: NodeState | None = None

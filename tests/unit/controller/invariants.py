@@ -39,7 +39,8 @@ def _check_labels(world):
             gpus = agent.gpus
             if world.settings.serving.dra.enabled:
                 request = world.object("ResourceClaimTemplate", revision)["spec"]["spec"]["devices"]["requests"][0]
-                expression = request["exactly"]["selectors"][0]["cel"]["expression"]
+                wishes = request.get("firstAvailable") or [request["exactly"]]
+                expression = " ".join(wish["selectors"][0]["cel"]["expression"] for wish in wishes)
                 gpus = [gpu for gpu in gpus if f'"{gpu.product}"' in expression]
             assert gpus
             assert all(gpu.gpu_class in verified and gpu.is_sound for gpu in gpus)

@@ -7,15 +7,23 @@ than one replica, and every failure and wait is reported.
 import os
 import random
 from datetime import datetime
+from types import MappingProxyType
 
 import pytest
 
-from enginefleet.api.names import MODEL_UID_LABEL, READY_LABEL_PREFIX, RETRY_ANNOTATION, REVISION_LABEL
+from enginefleet.api.names import (
+    DEFAULT_GPU_RESOURCE,
+    MODEL_UID_LABEL,
+    READY_LABEL_PREFIX,
+    RETRY_ANNOTATION,
+    REVISION_LABEL,
+)
 from enginefleet.api.waits import WaitReason
 from enginefleet.kube import kinds
 from tests.unit.controller.right_weights import RightWeights
 from tests.unit.controller.toy.cluster import Cluster, fate
 from tests.unit.controller.toy.kubernetes import is_ready
+from tests.unit.controller.toy.sharing import GPU, MECHANISMS, SharingCluster
 from tests.unit.controller.world import A100, L4, TOO_OLD, TWO_RUNTIMES, V100
 
 MODELS = {"m": "team", "sibling": "team", "stranger": "others"}
@@ -42,24 +50,29 @@ class RandomHistory:
     `entitled` is how many pods a model would have serving if only edits had happened to it.
     """
 
-    subjects = tuple(MODELS)
+    subjects, hardware = tuple(MODELS), None
 
     def __init__(self, seed, make_cluster=Cluster, nodes=(), **spec):
         self.random = random.Random(seed)
         choices = [[A100], [A100], [A100, A100], [L4], [L4, A100], [L4, TOO_OLD]]
         self.cluster = make_cluster(
-            {"a": [A100] * 2, "l": [L4] * 2} | {f"n{i}": self.random.choice(choices) for i in range(3)} | dict(nodes)
+            self.hardware
+            or {"a": [A100] * 2, "l": [L4] * 2} | {f"n{i}": self.random.choice(choices) for i in range(3)} | dict(nodes)
         )
         self.cluster.kubernetes.clears_nominations = self.random.random() < 0.5
         for name, namespace in MODELS.items():
-            self.cluster.edit(
-                name, namespace, replicas=self.random.randint(1, 3), rollout={"progressDeadlineSeconds": 60}
-            )
+            self.create(name, namespace, replicas=self.random.randint(1, 3), rollout={"progressDeadlineSeconds": 60})
         self.cluster.edit(**spec)
         self.cluster.run(45)
         self.edited, self.entitled, self.served, self.log = set(), {}, {}, []
         self.weights, self.earlier_specs = RightWeights(self.cluster), {name: [] for name in MODELS}
         self.cluster.after_each_change = self.check
+
+    def create(self, name, namespace, **spec):
+        self.cluster.edit(name, namespace, **spec)
+
+    def new_gpu(self):
+        return self.random.choice([A100, L4])
 
     def events(self):
         often = [self.edit_env] * 5 + [self.edit] * 3 + [self.add_rival] * 2
@@ -136,7 +149,7 @@ class RandomHistory:
         if what == "cordon":
             self.cluster.cordon(name, cordoned=not node["spec"].get("unschedulable"))
         else:
-            self.cluster.add_node(f"late{len(self.log)}", [self.random.choice([A100, L4])])
+            self.cluster.add_node(f"late{len(self.log)}", [self.new_gpu()])
         if what == "replace":
             self._by_accident(lambda: self.cluster.remove_node(name))
         return what, name
@@ -267,11 +280,56 @@ class RoutedHistory(RandomHistory):
         return sum("'die'" not in str(pod["spec"]) for pod in self.cluster.behind_service())
 
 
-@pytest.mark.parametrize("seed", SEEDS)
-def test_the_promises_hold_through_a_random_history(seed, monkeypatch):
-    history = RoutedHistory(seed, monkeypatch) if seed % 3 == 2 else RandomHistory(seed)
+class SharedHistory(RandomHistory):
+    """The models share three GPUs that they nearly fill, and their memory and load change.
+
+    `SharingCluster` checks that no GPU's pods need more memory than it has.
+    """
+
+    hardware = MappingProxyType({"pair": [GPU] * 2, "single": [GPU]})
+
+    def __init__(self, seed, mechanism):
+        super().__init__(seed, lambda nodes: SharingCluster(mechanism, nodes, resource=DEFAULT_GPU_RESOURCE))
+
+    def create(self, name, namespace, **spec):
+        self.cluster.add(name, self._size(), namespace, **spec)
+
+    def new_gpu(self):
+        return GPU
+
+    def events(self):
+        return [*super().events(), *[self.resize, self.share, self.change_load] * 4]
+
+    def resize(self, name):
+        self.cluster.agents.memory_mib[name] = (mib := self._size())
+        return mib, self.new_weights(name)
+
+    def share(self, name):
+        sharing = {"enabled": self.random.random() < 0.7, "memoryMiB": self.random.choice([None, self._size()])}
+        return self._edit(name, {"sharing": sharing})
+
+    def change_load(self, name):
+        self.cluster.set_load(name, load := self.random.choice([0, 0.4, 0.7, 1.5]))
+        return load
+
+    def _size(self):
+        return self.random.choice([3000, 7000, 11000, 11000, 14000])
+
+
+def live_through(history):
     for _ in range(STEPS):
         history.step()
         history.check_at_rest()
     history.cluster.run(200)
     history.check_at_rest()
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_promises_hold_through_a_random_history(seed, monkeypatch):
+    live_through(RoutedHistory(seed, monkeypatch) if seed % 3 == 2 else RandomHistory(seed))
+
+
+@pytest.mark.parametrize("mechanism", MECHANISMS)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_promises_hold_on_shared_gpus(seed, mechanism):
+    live_through(SharedHistory(seed, mechanism))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, MutableMapping
+from dataclasses import replace
 from datetime import datetime
 from itertools import islice
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ from enginefleet.controller.snapshot import (
     NodeRequirements,
     NodeSnapshot,
     ObjectKey,
+    Sleeper,
 )
 from enginefleet.controller.views import GpuNodeView, OwnedObject, Pod, Role
 from enginefleet.controller.views.model import UnreadableModel
@@ -53,6 +55,8 @@ class Index:
         """For each revision and node, True if the GpuNode assigns the revision and False if it only retains it."""
         self._models_by_node: dict[str, dict[ModelKey, bool]] = {}
         self._model_by_revision: dict[str, ModelKey] = {}
+        self._sleepers: dict[str, dict[str, Sleeper]] = {}
+        """The models that may sleep, by namespace and short name."""
         self.node_change_count = 0
         self._node_changes = deque[NodeChange](maxlen=_NODE_CHANGES_KEPT)
         """The latest changes to nodes, newest first, for plans that were being made meanwhile."""
@@ -95,7 +99,11 @@ class Index:
         nodes = (node for revision in revisions for node in self._assigned.get(revision, {}))
         assigned = (job for node in nodes for job in self.fleet.gpu_nodes[node].assignments)
         tokens = choose_tokens(model, plan.tokens if plan else None, assigned, Tokens.generate(model.metadata))
-        return ModelSnapshot(now, self.settings, model, self.fleet.copy(), tokens, self.objects(key), held)
+        snapshot = ModelSnapshot(now, self.settings, model, self.fleet.copy(), tokens, self.objects(key), held)
+        if not (model.spec.sleep_after_seconds or (plan and plan.sleeper)):
+            return snapshot
+        others = (other for other in self._sleepers.get(key.namespace, {}).values() if other.name != key.short_name)
+        return replace(snapshot, sleepers=sorted(others, key=lambda other: (other.idle_since or now, other.name)))
 
     def node_snapshot(self, name: str) -> NodeSnapshot:
         gpu_node = self.fleet.gpu_nodes.get(name)
@@ -119,6 +127,7 @@ class Index:
                 if (job.namespace, short_name(job.model)) in self._unplanned.get(short_name(job.model), {})
             ],
             kept={revision for revision in on_disk if revision in mounted or self._is_kept(revision, name)},
+            state=self.fleet.state_of(name),
         )
 
     def record(self, key: ModelKey, plan: PlanRecord | None, node_change_count: int | None = None) -> Affected:
@@ -130,6 +139,8 @@ class Index:
         last = self.plans.pop(key, None)
         before, after = last.requirements if last else {}, plan.requirements if plan else {}
         nodes = {node for node in before.keys() | after.keys() if not _is_same(before.get(node), after.get(node))}
+        for node in nodes:
+            self.fleet.put_shares(node, key, after[node].shares if node in after else ())
         for node in before.keys() ^ after.keys():
             _put(self._models_by_node, node, key, node in after or None)
         for revision in last.revisions if last else ():
@@ -147,6 +158,9 @@ class Index:
         affected: Affected = {
             NodeKey(node): 0 if _loses_label(before.get(node), after.get(node)) else slack for node in sorted(nodes)
         }
+        _put(self._sleepers, key.namespace, key.short_name, sleeper := plan.sleeper if plan else None)
+        if sleeper and sleeper.asks != (last.sleeper.asks if last and last.sleeper else {}):
+            affected |= {ModelKey(key.namespace, name): 0 for name in sleeper.asks}
         if plan and node_change_count is not None:
             affected |= self._missed_changes(key, plan, self.node_change_count - node_change_count)
         return affected
@@ -236,7 +250,10 @@ class Index:
         )
 
     def _free_gpus(self, name: str) -> int:
-        return sum(sum((agent.free_gpus or {}).values()) for agent in self.fleet.agents(name).values())
+        """Returns a number that rises when a pod gives up a GPU, or a share of one."""
+        agents = self.fleet.agents(name).values()
+        sharing = sum(len(use.pods) for agent in agents for use in agent.gpu_use.values())
+        return sum(sum((agent.free_gpus or {}).values()) for agent in agents) - sharing
 
     def _note_assignments(self, name: str, before: GpuNodeView | None, after: GpuNodeView | None) -> None:
         was, now = (

@@ -12,7 +12,7 @@ from enginefleet.api.tokens import Tokens
 from enginefleet.controller.decide.model import ModelPlan
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.fleet import PoolKey
-from enginefleet.controller.snapshot import NodeRequirements
+from enginefleet.controller.snapshot import NodeRequirements, Sleeper
 
 _SLACK_SECONDS_PER_NODE, _MAX_SLACK_SECONDS = 0.05, 60
 
@@ -60,6 +60,7 @@ class PlanRecord:
     wants_gpus: bool
     is_at_rest: bool
     """Whether the model is healthy and settled, so that its nodes matter only by their engines and eligibility."""
+    sleeper: Sleeper | None
 
     @classmethod
     def of(cls, plan: ModelPlan) -> Self:
@@ -84,6 +85,7 @@ class PlanRecord:
             wants_nodes=frozenset[PoolKey]().union(*(placement.short_of for placement in placements)),
             wants_gpus=bool(status.placeholders) or any(placement.wants_gpus for placement in placements),
             is_at_rest=is_healthy and not (is_rolling_out or is_spreading or plan.traffic.unlabelled),
+            sleeper=plan.sleeper,
         )
 
     @property

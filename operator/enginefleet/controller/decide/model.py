@@ -1,4 +1,4 @@
-"""Plans one model: its source, placement, scaling, rollout, traffic, objects and status."""
+"""Plans one model: its source, placement, scaling, rollout, sharing, traffic, objects and status."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -20,14 +20,18 @@ from enginefleet.controller.decide.placement.parts import place_parts
 from enginefleet.controller.decide.placement.placeholders import plan_placeholders
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout import canary
+from enginefleet.controller.decide.rollout.making_room.idle_models import room_from_idle_models
 from enginefleet.controller.decide.rollout.making_room.plan import PodPlan
 from enginefleet.controller.decide.rollout.plan import plan_rollout
 from enginefleet.controller.decide.rollout.restarts import record_restart, requested_restarts
-from enginefleet.controller.decide.rollout.sleep import sleep_or_wake
+from enginefleet.controller.decide.rollout.sleep import as_sleeper, sleep_or_wake
 from enginefleet.controller.decide.rollout.suspension import settings_in_force, with_settings
 from enginefleet.controller.decide.rollout.target import Target, choose_target
 from enginefleet.controller.decide.scaling.deployments import Spread, spread_pods
 from enginefleet.controller.decide.scaling.plan import plan_scaling, wanted_replicas
+from enginefleet.controller.decide.sharing.load import with_load
+from enginefleet.controller.decide.sharing.moves import plan_move
+from enginefleet.controller.decide.sharing.steering import steer
 from enginefleet.controller.decide.source.state import SourceState, observe_source
 from enginefleet.controller.decide.source.tokens import with_tokens
 from enginefleet.controller.decide.status.decisions import Decisions
@@ -36,7 +40,7 @@ from enginefleet.controller.decide.traffic.plan import TrafficPlan, is_unrouted,
 from enginefleet.controller.decide.traffic.routers import Routers, is_about_routers
 from enginefleet.controller.lookups import Lookup
 from enginefleet.controller.manifests.common import Desired
-from enginefleet.controller.snapshot import ModelSnapshot, NodeRequirements
+from enginefleet.controller.snapshot import ModelSnapshot, NodeRequirements, Sleeper
 from enginefleet.controller.views import Pod
 
 
@@ -62,6 +66,9 @@ class ModelPlan:
     restarts: Mapping[str, tuple[str, str | None]]
     """The `kubectl rollout restart`s to undo, as `requested_restarts` returns them."""
     unwanted_pods: Sequence[Pod]
+    ungated_pods: Sequence[tuple[Pod, str | None]]
+    """The pods that share a GPU and may now be scheduled, each with the node that it should prefer."""
+    sleeper: Sleeper | None
     next_run: datetime | None
     used_lookups: Collection[Lookup[Any]]
     pending_lookups: Collection[Lookup[Any]]
@@ -86,8 +93,12 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
 
     # Apply a canary's new share, and put the model to sleep or wake it.
     history = canary.follow_spec(history, target.release, workload)
-    history = sleep_or_wake(history, routers, workload)
-    workload = workload.with_history(history)
+    history = sleep_or_wake(history, routers, snapshot.sleepers, workload)
+
+    # On shared GPUs, work out the pods' load, and whether one must move.
+    workload = with_load(workload.with_history(history), routers, snapshot.fleet)
+    history = plan_move(history, workload, snapshot)
+    workload = replace(workload.with_history(history), wanted_replicas=wanted_replicas(model, history))
 
     # Choose the nodes that hold each release.
     releases = {release.id: release for release in (target.release, *history.releases) if release}
@@ -102,7 +113,10 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     # Move the rollout on, and route the requests.
     rollout = plan_rollout(history, target, by_release, routers, workload, snapshot)
     history = rollout.history
-    spread = spread_pods(rollout.pod_plan.replicas, history, by_release, scaling, workload)
+    room = room_from_idle_models(history, rollout.deployed, workload, snapshot)
+    pod_plan = replace(rollout.pod_plan, nominations=rollout.pod_plan.nominations or room.nominations)
+    spread = spread_pods(pod_plan.replicas, history, by_release, scaling, workload)
+    steering = steer(placements, history, pod_plan.nominations, workload)
     traffic = plan_traffic(history, by_release, routers, workload)
 
     # Build the objects that the model should have.
@@ -115,14 +129,15 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         *([policy] if policy else []),  # before any pod
         *source.pods,
         *desired.for_revisions(placements, snapshot, context),
+        *desired.for_claims(placements, steering.preferred_gpus, snapshot),
         *desired.for_traffic(history, traffic, workload, snapshot),
-        *desired.for_serving(history, rollout.pod_plan, spread, workload, snapshot),
+        *desired.for_serving(history, pod_plan, spread, workload, snapshot),
         *desired.for_autoscaler(target, placeholders, snapshot),
     ]
 
     # Report all that in the status, and say what each node must hold.
     decisions = Decisions(
-        snapshot, source, target, placements, workload, scaling, rollout, traffic, placeholders, policy
+        snapshot, source, target, placements, workload, scaling, rollout, traffic, placeholders, policy, steering
     )
     status, failures = summarise(decisions)
     revisions = [*(part.release.revision.name for part in placements), history.previous_revision]
@@ -133,14 +148,16 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         failures=failures,
         wanted_replicas=workload.wanted_replicas,
         placements=placements,
-        requirements=node_requirements(placements, source, workload, snapshot.tokens),
+        requirements=node_requirements(placements, source, steering.shares, workload, snapshot.tokens),
         revisions=frozenset(filter(None, revisions)),
         objects=objects,
-        pod_plan=rollout.pod_plan,
+        pod_plan=pod_plan,
         spread=spread,
         traffic=traffic,
         restarts=requested_restarts(workload),
-        unwanted_pods=[*stranded_pods(placements, workload), *placeholders.stray_pods],
+        unwanted_pods=[*stranded_pods(placements, workload), *steering.refused, *placeholders.stray_pods],
+        ungated_pods=steering.ungated,
+        sleeper=as_sleeper(history, routers, room.asked, workload),
         next_run=context.next_run,
         used_lookups=context.used_lookups,
         pending_lookups=context.pending_lookups,

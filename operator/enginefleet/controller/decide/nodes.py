@@ -1,11 +1,14 @@
 """Plans a node's labels, annotations, holder pods and GpuNode, from what the models' plans require of it."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, Assignment, EngineState, GpuNodeSpec, NodeSummary
-from enginefleet.api.names import CLASS_LABEL_PREFIX, READY_LABEL_PREFIX, SM_LABEL, is_our_node_label
+from enginefleet.api.names import CLASS_LABEL_PREFIX, FULL_LABEL_PREFIX, READY_LABEL_PREFIX, SM_LABEL, is_our_node_label
+from enginefleet.controller.decide.placement.shared.admission import shared_node
+from enginefleet.controller.decide.placement.shared.report import gpu_status, models_column, usage_column
+from enginefleet.controller.decide.placement.shared.room import SharedNode
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.idle_pods import build_holders
 from enginefleet.controller.snapshot import NodeSnapshot
@@ -46,7 +49,14 @@ def plan_node(snapshot: NodeSnapshot) -> NodePlan:
     ready = [name for name in still_ready if READY_LABEL_PREFIX + name in node.labels]
     ready += [name for required in snapshot.requirements for name in required.ready]
     retained = sorted(set(snapshot.kept) - {job.revision.name for job in assignments})
-    spec = GpuNodeSpec.model_construct(revisions=assignments, retain=retained, protocol_version=PROTOCOL_VERSION)
+    shared = shared_node(snapshot.state) if snapshot.state else None
+    spec = GpuNodeSpec.model_construct(
+        revisions=assignments,
+        retain=retained,
+        time_sliced=bool(shared and shared.is_time_sliced),
+        admitted=list(shared.admitted) if shared else [],
+        protocol_version=PROTOCOL_VERSION,
+    )
 
     agents = _current_agents(gpu_node, snapshot.settings.runtimes)
     up = {name: agent for name, agent in agents.items() if name in snapshot.agents_up}
@@ -54,11 +64,11 @@ def plan_node(snapshot: NodeSnapshot) -> NodePlan:
     needed = building or any(required.is_awaited for required in snapshot.requirements)
     is_done = all(_is_done(job, gpu_node) for job in assignments)
     return NodePlan(
-        labels=label_changes(node, node_labels(agents.values(), ready)),
+        labels=label_changes(node, node_labels(agents.values(), ready) | dict.fromkeys(_full_labels(snapshot), "true")),
         annotations=guard_changes(node, needed=needed),
         spec=spec,
         only_tidies=is_done and gpu_node.spec is not None and _without_peers(spec) == _without_peers(gpu_node.spec),
-        summary=_summary(agents.values()),
+        summary=_with_shared_gpus(_summary(agents.values()), shared),
         holders=[
             pod
             for name, agent in up.items()
@@ -76,6 +86,21 @@ def node_labels(agents: Collection[AgentReport], ready_revisions: Collection[str
     marks += [f"{READY_LABEL_PREFIX}{revision}" for revision in ready_revisions]
     headline = {SM_LABEL: str(min(sms)) if len(sms) == 1 else "mixed"} if sms else {}
     return headline | dict.fromkeys(marks, "true")
+
+
+def _full_labels(snapshot: NodeSnapshot) -> Iterator[str]:
+    """Yields a label for each release that the node's shared GPUs have no room for, which keeps its pods away."""
+    if not (state := snapshot.state):
+        return
+    if snapshot.unplanned:  # their needs are not known yet
+        yield from (key for key in state.node.labels if key.startswith(FULL_LABEL_PREFIX))
+    in_use = shared_node(state)
+    for required in snapshot.requirements:
+        for release, need in required.needs.items():
+            if node := in_use or shared_node(state, need):
+                promised = [s for s in node.expected if s.is_promised and (s.namespace, s.model) != required.model]
+                if node.offers(need) and not node.with_expected(promised).gpus_with_room(need):
+                    yield FULL_LABEL_PREFIX + release
 
 
 def _current_agents(gpu_node: GpuNodeView, runtimes: Collection[str]) -> Mapping[str, AgentReport]:
@@ -109,7 +134,15 @@ def _is_done(job: Assignment, gpu_node: GpuNodeView) -> bool:
 
 def _without_peers(spec: GpuNodeSpec) -> object:
     jobs = [(job.revision.name, job.token, job.recheck, [e.gpu_class for e in job.engines]) for job in spec.revisions]
-    return spec.protocol_version, spec.retain, jobs
+    return spec.protocol_version, spec.retain, spec.time_sliced, spec.admitted, jobs
+
+
+def _with_shared_gpus(summary: NodeSummary, shared: SharedNode | None) -> NodeSummary:
+    if not shared:
+        return summary
+    before = shared.gpu_node.summary.shared_gpus if shared.gpu_node.summary else []
+    gpus = [gpu_status(shared.gpu_node.name, gpu, before) for gpu in shared.gpus]
+    return summary.replace(shared=usage_column(gpus), models=models_column(gpus), shared_gpus=gpus)
 
 
 def _summary(agents: Collection[AgentReport]) -> NodeSummary:

@@ -103,6 +103,7 @@ def for_model(plan: ModelPlan, snapshot: ModelSnapshot, applied: Mapping[ObjectK
         *_handover_writes(plan, snapshot),
         *_restart_rollbacks(plan),
         *_class_labels(plan),
+        *_lifted_gates(plan),
         *_token_hashes(plan, live),
         *(write for write in ensured if write.key[0] == DEPLOYMENT),
         *_retirements(plan, snapshot),
@@ -234,6 +235,17 @@ def _class_labels(plan: ModelPlan) -> Iterator[Write]:
     for pod, gpu_class in plan.traffic.unlabelled:
         if gpu_class:
             yield Write(Verb.PATCH, _key(pod), {"metadata": {"labels": {GPU_CLASS_LABEL: gpu_class}}})
+
+
+def _lifted_gates(plan: ModelPlan) -> Iterator[Write]:
+    for pod, node in plan.ungated_pods:
+        spec: Json = {"schedulingGates": [{"name": gate} for gate in pod.scheduling_gates]}
+        if node:
+            here = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+            terms = [*pod.preferences, {"weight": 100, "preference": here}]
+            spec["affinity"] = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": terms}}
+        # The API server refuses this if another controller has lifted its own gate meanwhile.
+        yield Write(Verb.PATCH, _key(pod), {"spec": spec}, may_be_overtaken=True)
 
 
 def _token_hashes(plan: ModelPlan, live: LiveObjects) -> Iterator[Write]:

@@ -48,6 +48,8 @@ class OnDrift(Enum):
     APPLY_EXACTLY = auto()
     """Like APPLY, but a field that was added to the spec is drift too, since it can widen a selector."""
     REPLACE = auto()
+    REPLACE_IF_EDITED = auto()
+    """Only a change of the desired object counts, since the API server drops fields whose feature gate is off."""
     LEAVE = auto()
     SCALE = auto()
     """Only a Deployment's replicas and annotations are set. It keeps its pod template."""

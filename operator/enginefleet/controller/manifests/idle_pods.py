@@ -45,6 +45,15 @@ INSTANCE_TYPE_LABEL = "node.kubernetes.io/instance-type"
 _MAX_HOLDERS = 64
 # A tight CPU limit would throttle the container's start for seconds.
 _SLEEPER_LIMITS = amounts({"cpu": "1", "memory": "32Mi"})
+_NO_TRITON_POD = {
+    "requiredDuringSchedulingIgnoredDuringExecution": [
+        {
+            "labelSelector": {"matchLabels": {ROLE_LABEL: Role.SERVER.value}},
+            "namespaceSelector": {},
+            "topologyKey": "kubernetes.io/hostname",
+        }
+    ]
+}
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,8 @@ class PlaceholderShape:
     avoided_nodes: Sequence[str] = ()
     instance_types: Sequence[str] = ()
     """The only kinds of node that are wanted. An autoscaler knows this label of a node that it has yet to create."""
+    is_for_share: bool = False
+    """Whether the pod would share a GPU. A full GPU still has free slices, so only a node with no Triton pod helps."""
 
 
 def build_holders(node: GpuNodeView, runtime: str, reservation: Reservation, settings: Settings) -> list[Desired]:
@@ -99,7 +110,7 @@ def placeholders(
         PodSettings(image_pull_secrets=settings.image_pull_secrets, tolerations=release.pod.tolerations),
         assigned_ids=settings.assigned_user_ids,
         nodeSelector=release.pod.node_selector,
-        affinity=Affinity(node_affinity=nodes),
+        affinity=Affinity(node_affinity=nodes, pod_anti_affinity=_NO_TRITON_POD if shape.is_for_share else None),
         priorityClassName=settings.placeholder_priority_class,  # low, so that any real pod preempts them
         terminationGracePeriodSeconds=0,
         containers=[

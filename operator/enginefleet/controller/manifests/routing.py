@@ -55,7 +55,7 @@ class Sequences:
 
 @dataclass(frozen=True)
 class LoadWatch:
-    """What a router must remember of the load for the autoscaler."""
+    """What a router must remember of the load, for the autoscaler and for shared GPUs."""
 
     window_seconds: int
     span_seconds: int

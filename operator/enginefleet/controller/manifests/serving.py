@@ -1,11 +1,10 @@
-"""Builds a model's Triton Deployment, its disruption budget and its ResourceClaimTemplate.
+"""Builds a model's Triton Deployment and its disruption budget.
 
 A change to the pod template needs a new `TEMPLATE_VERSION`, so that an upgrade rolls it out by the ordinary rules.
 """
 
-import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from enginefleet.api.capacity import GpuGroup
@@ -13,6 +12,7 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import Release
 from enginefleet.api.names import (
     CLASS_LABEL_PREFIX,
+    FULL_LABEL_PREFIX,
     GPU_GROUP_LABEL,
     GPU_PRICE_LABEL,
     GROUP,
@@ -21,6 +21,8 @@ from enginefleet.api.names import (
     READY_LABEL_PREFIX,
     RELEASE_LABEL,
     REVISION_LABEL,
+    SHARING_GATE,
+    SHARING_LABEL,
     SM_LABEL,
     fingerprint,
 )
@@ -43,18 +45,17 @@ from enginefleet.controller.manifests.common import (
     plain,
     pod_labels,
     pod_spec,
-    revision_metadata,
     selector,
 )
+from enginefleet.controller.manifests.gpu_claims import template_name
 from enginefleet.controller.manifests.probes import server_probes
-from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Role
 from enginefleet.formats import FORMATS
-from enginefleet.kube.kinds import CLAIM_TEMPLATE, DEPLOYMENT, DISRUPTION_BUDGET
+from enginefleet.kube.kinds import DEPLOYMENT, DISRUPTION_BUDGET
 from enginefleet.serving.drain import DRAIN_SIGNAL, UID_VARIABLE
 from enginefleet.serving.launcher import LAUNCHER_FILE
 
-TEMPLATE_VERSION = 3
+TEMPLATE_VERSION = 4
 """The version of the Deployment and its pod template."""
 
 _SUFFIX = re.compile("(?:(-[0-9a-f]{10})(?:-[0-9a-f]{5})?)?")  # of the release, and of the chosen GPUs
@@ -134,19 +135,6 @@ def deployment(
     return Desired(DEPLOYMENT, DEPLOYMENT.manifest(metadata | annotations, spec=spec), on_drift)
 
 
-def gpu_claim_template(model: InferenceModel, release: Release, products: Sequence[str], settings: Settings) -> Desired:
-    """Builds the DRA template. It is replaced under the same name as classes gain an engine, which restarts no pod."""
-    expression = f'device.attributes["gpu.nvidia.com"].productName in {json.dumps(products)}'
-    request = {"deviceClassName": settings.serving.dra.device_class, "selectors": [{"cel": {"expression": expression}}]}
-    devices = {
-        "requests": [{"name": "gpu", "exactly": request | {"count": release.revision.gpus_per_pod}}],
-        "constraints": [{"matchAttribute": "gpu.nvidia.com/productName"}],
-    }
-    spec = {"spec": {"devices": devices}}
-    metadata = revision_metadata(model, release)
-    return Desired(CLAIM_TEMPLATE, CLAIM_TEMPLATE.manifest(metadata, spec=spec), OnDrift.REPLACE)
-
-
 def pod_template(model: InferenceModel, release: Release, choice: GpuChoice | None = None) -> Json:
     pod, revision = release.pod, release.revision.name
     ours = (
@@ -154,6 +142,7 @@ def pod_template(model: InferenceModel, release: Release, choice: GpuChoice | No
     )
     annotations, protocol = _annotations(release), protocol_named(release.revision.protocol)
     ours |= {} if protocol is TRITON else {PROTOCOL_LABEL: protocol.name}
+    ours |= {SHARING_LABEL: str(release.sharing.memory_mib or "measured")} if release.sharing else {}
     return {
         "metadata": {"labels": (pod.pod_labels or {}) | ours} | ({"annotations": annotations} if annotations else {}),
         "spec": pod_spec(
@@ -164,7 +153,10 @@ def pod_template(model: InferenceModel, release: Release, choice: GpuChoice | No
             runtimeClassName=pod.runtime_class_name,
             priorityClassName=pod.priority_class_name,
             terminationGracePeriodSeconds=release.drain_seconds + protocol.longest_request_seconds + 5,
-            resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": revision}] if release.dra else None,
+            resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": template_name(release)}]
+            if release.dra
+            else None,
+            schedulingGates=[{"name": SHARING_GATE}] if release.sharing else None,
             containers=[_server(model, release, protocol)],
             volumes=[
                 {"name": "engines", "persistentVolumeClaim": {"claimName": revision, "readOnly": True}},
@@ -192,7 +184,8 @@ def _choice_label(choice: GpuChoice | None) -> dict[str, str]:
 def _affinity(release: Release, choice: GpuChoice | None) -> Affinity:
     affinity = release.pod.affinity or Affinity()
     ready = NodeSelectorRequirement(key=f"{READY_LABEL_PREFIX}{release.revision.name}", operator="In", values=["true"])
-    nodes = also_requiring(affinity.node_affinity, ready, *(choice.requirements() if choice else ()))
+    has_room = NodeSelectorRequirement(key=FULL_LABEL_PREFIX + release.id, operator="DoesNotExist")
+    nodes = also_requiring(affinity.node_affinity, ready, has_room, *(choice.requirements() if choice else ()))
     preferred = [
         PreferredSchedulingTerm(
             weight=max(100 >> rank, 1),

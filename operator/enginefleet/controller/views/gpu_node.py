@@ -39,6 +39,10 @@ class GpuNodeView:
         return {(e.revision, e.gpu_class): e for agent in self.agents.values() for e in agent.engines}
 
     @property
+    def gpu_uuids(self) -> list[str]:
+        return sorted({gpu.uuid for agent in self.agents.values() for gpu in agent.gpus})
+
+    @property
     def assignments(self) -> list[Assignment]:
         return self.spec.revisions if self.spec else []
 

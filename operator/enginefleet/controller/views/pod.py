@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 
-from enginefleet.api.names import MODEL_LABEL, REVISION_LABEL, ROLE_LABEL
+from enginefleet.api.names import MODEL_LABEL, REVISION_LABEL, ROLE_LABEL, SHARING_GATE
 from enginefleet.api.schema import Json, Metadata
 from enginefleet.api.termination import TerminationMessage
 from enginefleet.controller.views.demands import Demands
@@ -41,6 +41,8 @@ class Pod:
     nominated_node: str = ""
     pinned_node: str = ""
     """The one node that its affinity allows."""
+    preferred_node: str = ""
+    """The node that its affinity prefers by name."""
     ip: str | None = None
     phase: str = "Pending"
     scheduled_at: datetime | None = None
@@ -48,6 +50,11 @@ class Pod:
     ready_at: datetime | None = None
     unschedulable: str | None = None
     scheduling_gates: tuple[str, ...] = ()
+    """The gates of other controllers."""
+    awaits_steering: bool = False
+    """Whether it still has the gate of a pod that shares a GPU."""
+    preferences: tuple[Json, ...] = ()
+    """While it has that gate, the terms of its preferred node affinity."""
     complaints: tuple[str, ...] = ()
     """The error lines from the kubelet and from the containers, for diagnosis."""
     termination_message: TerminationMessage | None = None
@@ -103,17 +110,24 @@ class Pod:
         fetched = next((entry.get("state", {}).get("terminated") for entry in inits if entry["name"] == "fetch"), None)
         termination_message, complaints = _container_errors(status)
         is_ready, is_agent = ready.get("status") == "True", metadata.labels.get(ROLE_LABEL) == Role.AGENT
+        gates = [gate["name"] for gate in spec.get("schedulingGates", [])]
+        affinity = spec.get("affinity", {}).get("nodeAffinity", {})
+        preferences = affinity.get("preferredDuringSchedulingIgnoredDuringExecution", [])
+        required = affinity.get("requiredDuringSchedulingIgnoredDuringExecution", {}).get("nodeSelectorTerms", [])
         return cls(
             metadata=metadata,
             node=spec.get("nodeName", ""),
             nominated_node=status.get("nominatedNodeName", ""),
-            pinned_node=_pinned_node(spec),
+            pinned_node=_named_node(required),
+            preferred_node=_named_node([term["preference"] for term in reversed(preferences)]),
             ip=status.get("podIP"),
             phase=status.get("phase", "Pending"),
             scheduled_at=parse_time(scheduled.get("lastTransitionTime")),
             ready_at=(parse_time(ready.get("lastTransitionTime")) or metadata.creation_timestamp) if is_ready else None,
             unschedulable=scheduled.get("message") if scheduled.get("reason") == "Unschedulable" else None,
-            scheduling_gates=tuple(gate["name"] for gate in spec.get("schedulingGates", [])),
+            scheduling_gates=tuple(gate for gate in gates if gate != SHARING_GATE),
+            awaits_steering=SHARING_GATE in gates,
+            preferences=tuple(preferences) if SHARING_GATE in gates else (),
             complaints=complaints,
             termination_message=termination_message,
             last_crash=_last_crash(status),
@@ -160,9 +174,6 @@ def _termination(ended: Json) -> tuple[TerminationMessage | None, tuple[str, str
     return ours, (theirs, f"{ended.get('reason', 'Error')}: exit code {ended['exitCode']}")
 
 
-def _pinned_node(spec: Json) -> str:
-    required = (
-        spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution", {})
-    )
-    fields = (found for term in required.get("nodeSelectorTerms", []) for found in term.get("matchFields", []))
+def _named_node(terms: list[Json]) -> str:
+    fields = (found for term in terms for found in term.get("matchFields", []))
     return next((found["values"][0] for found in fields if found["operator"] == "In"), "")

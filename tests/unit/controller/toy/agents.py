@@ -2,16 +2,17 @@
 
 from urllib.parse import urlsplit
 
-from enginefleet.api.names import DEFAULT_GPU_RESOURCE, ROLE_LABEL, revision_stem
+from enginefleet.api.names import DEFAULT_GPU_RESOURCE, REVISION_LABEL, ROLE_LABEL, revision_stem
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.revision import Revision
+from enginefleet.api.shared_gpus import DRIVER_MIB
 from enginefleet.api.tokens import matches
 from enginefleet.controller.manifests.source_pod import TOKEN_HASH_ANNOTATION
 from enginefleet.diagnosis import Reason
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.kubernetes import asks
 
-BUILD_SECONDS = 2
+BUILD_SECONDS, BUILD_MIB = 2, 1100
 WRONG_ANSWERS = Problem.of(Reason.ACCURACY_LOSS, "the error is 0.5", Stage.VERIFY, Scope.CLASS).to_json()
 
 
@@ -46,7 +47,10 @@ def _has_work(gpu_node):
 
 
 class Agents:
-    def __init__(self, api):
+    def __init__(self, api, gpus):
+        self._gpus, self.memory_mib = gpus, {}
+        """By model, the GPU memory that verification measures. A new figure holds for later revisions."""
+        self.memory_of_revision = {}
         self.api, self.compiled, self._source_digests, self._owners = api, [], {}, {}
         self.pass_seconds = {}
         """By GPU class, how long a request of the verified shape takes. Other classes report no speed."""
@@ -56,14 +60,21 @@ class Agents:
         for gpu_node in self.api.all(kinds.GPU_NODE):
             name = gpu_node["metadata"]["name"]
             pods = self.api.pods_by("node", name)
-            if self._finished.get(name) == (inputs := (gpu_node, pods, dict(self.pass_seconds))):
+            use = self._gpus.use(name) if self._gpus.is_shared(name) else {}
+            if self._finished.get(name) == (inputs := (gpu_node, pods, use, dict(self.pass_seconds))):
                 continue
-            used = sum(asks(pod)[DEFAULT_GPU_RESOURCE] for pod in pods if _uses_its_gpus(pod)) // 1000
+            resource, each = self._gpus.slices.get(name, (DEFAULT_GPU_RESOURCE, 1))
+            used = sum(asks(pod)[resource] for pod in pods if _uses_its_gpus(pod)) // 1000
             reports = dict(gpu_node["status"]["runtimes"])
             for runtime, report in reports.items():
                 if self.api.get(kinds.POD, "system", agent_name(name, runtime)):
                     report = self._next(name, runtime, report, gpu_node["spec"]) if "spec" in gpu_node else report
-                    reports[runtime] = report | {"freeGpus": {DEFAULT_GPU_RESOURCE: len(report["gpus"]) - used}}
+                    free = (
+                        {}
+                        if name in self._gpus.dra_nodes
+                        else {"freeGpus": {resource: len(report["gpus"]) * each - used}}
+                    )
+                    reports[runtime] = report | free | ({"gpuUse": use} if self._gpus.is_shared(name) else {})
             self.api.put(kinds.GPU_NODE, gpu_node | {"status": gpu_node["status"] | {"runtimes": reports}})
             self._finished[name] = None if _has_work(gpu_node) else inputs
 
@@ -95,12 +106,25 @@ class Agents:
                 )
                 if engine["state"] == "Ready" and (seconds := self.pass_seconds.get(order["gpuClass"])):
                     engine = engine | {"speed": {"requestsPerSecond": 1 / seconds, "basis": "Steady"}}
+                if engine["state"] == "Ready" and (mib := self._memory_of(name)):
+                    engine = engine | {"memoryMiB": mib}
                 engines.append(engine)
                 on_disk |= {name: _interface(job["revision"])} if engine["state"] == "Ready" else {}
         # A source stays for as long as the node has any revision of its model.
         models = {revision_stem(name) for name in [*on_disk, *(job["revision"]["name"] for job in spec["revisions"])]}
         sources = {key for key in sources if self._owners.get(key, models) & models}
         return report | {"engines": engines, "interfaces": on_disk, "sources": sorted(sources)}
+
+    def _memory_of(self, revision):
+        return self.memory_of_revision.setdefault(revision, self.memory_mib.get(revision_stem(revision), 0))
+
+    def _has_room_to_verify(self, node, revision):
+        def left(gpu):
+            labels = (pod["metadata"].get("labels", {}) for pod in self._gpus.pods_on(node, gpu["uuid"]))
+            return gpu["memoryMib"] - DRIVER_MIB - sum(self._memory_of(own.get(REVISION_LABEL, "")) for own in labels)
+
+        needed = max(self._memory_of(revision), BUILD_MIB)
+        return not self._gpus.is_shared(node) or any(left(gpu) >= needed for gpu in self._gpus.of_node(node))
 
     def _advance(self, node, engine, before, job, order, has_source, report):
         if before.get("state") in ("Ready", "Failed"):
@@ -114,6 +138,9 @@ class Agents:
         if not before and engine["revision"] in report.get("interfaces", {}):
             return engine | {"state": "Ready", "digest": "e" * 64}
         if has_source and (order.get("compile") or any(map(self.opens, order.get("peers", [])))):
+            if not self._has_room_to_verify(node, engine["revision"]):
+                waiting = {"state": "Waiting", "reason": "WaitingForGpuMemory", "message": "it does not fit"}
+                return before if before.get("reason") == waiting["reason"] else engine | waiting
             self.compiled += [node] * order.get("compile", False)
             return engine | {"state": "Building"}
         return before or engine | {

@@ -127,6 +127,10 @@ class Api:
             raise ApiError(404, f"{name} not found")
         if kind == kinds.POD and old["spec"].get("nodeName") and patch.get("status", {}).get("nominatedNodeName"):
             raise ApiError(422, "status.nominatedNodeName: Forbidden: may not be set on pods that are already bound")
+        if kind == kinds.POD and "spec" in patch:
+            gates, earlier = (spec.get("schedulingGates", []) for spec in (patch["spec"], old["spec"]))
+            if any(gate not in earlier for gate in gates) or ("affinity" in patch["spec"] and not earlier):
+                raise ApiError(422, "spec: Forbidden: only a pod with a gate may change, and it may gain no gate")
         return self.put(kind, merged(old, patch))
 
     def patch(self, kind, namespace, name, operations):

@@ -28,7 +28,8 @@ def fate(what, number=0):
 class Cluster:
     def __init__(self, nodes=(), settings=SETTINGS):
         self.api, self.settings = Api(), settings
-        self.kubernetes, self.agents = Kubernetes(self.api), Agents(self.api)
+        self.kubernetes = Kubernetes(self.api)
+        self.gpus, self.agents = self.kubernetes.gpus, Agents(self.api, self.kubernetes.gpus)
         self.origin, self.routers = self.kubernetes.origin, Routers(self.api)
         self.fewest_serving, self.reconciles, self._settled_at = {}, Counter(), -1
         self.after_each_change, self._weights = lambda: None, {}
@@ -78,8 +79,13 @@ class Cluster:
                 return
         raise AssertionError("the cluster does not come to rest")
 
-    def add_node(self, name, gpus, memory="64Gi", labels=None):
-        allocatable = {"cpu": "16", "memory": memory, "pods": "110", names.DEFAULT_GPU_RESOURCE: str(len(gpus))}
+    def add_node(self, name, gpus, memory="64Gi", labels=None, slices=1, resource=names.DEFAULT_GPU_RESOURCE):
+        allocatable = {"cpu": "16", "memory": memory, "pods": "110"}
+        if self.settings.serving.dra.enabled:
+            self.gpus.dra_nodes.add(name)
+        else:
+            allocatable[resource] = str(len(gpus) * slices)
+            self.gpus.slices |= {name: (resource, slices)} if slices > 1 else {}
         status = {"allocatable": allocatable, "conditions": [{"type": "Ready", "status": "True"}]}
         self.api.put(
             kinds.NODE,
@@ -188,10 +194,10 @@ class Cluster:
         service = self.api.get(kinds.SERVICE, NAMESPACE, "m")
         return service and service["spec"]["selector"][names.ROLE_LABEL]
 
-    def request(self):
-        self.routers.used_at, self.routers.is_held = self.api.now, not self.serving()
-        if self.routers.is_held:
-            self._enqueue(ModelKey(NAMESPACE, "m"))  # as the WakeWatcher would
+    def request(self, name="m", namespace=NAMESPACE):
+        self.routers.note_request(name, is_held=not self.serving(name))
+        if not self.serving(name):
+            self._enqueue(ModelKey(namespace, name))  # as the WakeWatcher would
         self.run(1)
 
     def load(self, rate, seconds, name="m"):
@@ -200,7 +206,7 @@ class Cluster:
         for _ in range(seconds):
             self.traffic.send(name, rate, [pod for pod in self.behind_service(name) if is_live(pod)])
             if rate:
-                self.routers.used_at, self.routers.is_held = self.api.now, not self.serving(name)
+                self.routers.note_request(name, is_held=not self.serving(name))
             if self.traffic.has_risen(name):
                 self._enqueue(ModelKey(NAMESPACE, name))  # as the WakeWatcher would
             self.run(1)

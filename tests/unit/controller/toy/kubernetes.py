@@ -9,6 +9,7 @@ from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
 from enginefleet.kube.quantity import amounts, format_quantity
 from tests.unit.controller.toy.api import merged
+from tests.unit.controller.toy.gpus import Gpus
 from tests.unit.controller.toy.origin import Origin
 
 START_SECONDS, DYING_SECONDS = 3, 12
@@ -53,7 +54,7 @@ def fate(pod):
 class Kubernetes:
     def __init__(self, api):
         self.api, self.clears_nominations = api, False
-        self.origin, self._steps = Origin(api), {}
+        self.origin, self.gpus, self._steps = Origin(api), Gpus(api), {}
         self._addresses, self.router_fate = ip_network("10.0.0.0/16").hosts(), None
         api.admit = self._admit
 
@@ -95,7 +96,8 @@ class Kubernetes:
             for kind in (kinds.INFERENCE_MODEL, kinds.DEPLOYMENT, kinds.GPU_NODE)
             for raw in self.api.all(kind)
         }
-        for kind in (kinds.DEPLOYMENT, kinds.POD, kinds.CLAIM, kinds.SERVICE, kinds.DISRUPTION_BUDGET):
+        owned = (kinds.DEPLOYMENT, kinds.POD, kinds.CLAIM, kinds.CLAIM_TEMPLATE, kinds.SERVICE, kinds.DISRUPTION_BUDGET)
+        for kind in owned:
             for metadata in [raw["metadata"] for raw in self.api.all(kind)]:
                 if any(owner["uid"] not in owners for owner in metadata.get("ownerReferences", [])):
                     self.api.delete(kind, metadata["namespace"], metadata["name"])
@@ -143,11 +145,10 @@ class Kubernetes:
 
     def _schedule(self):
         """Schedules pods by priority and then by age, whoever owns them."""
+        self.gpus.make_claims()
         pending = [pod for pod in self.api.pods_by("node", "") if not pod["spec"].get("schedulingGates")]
         for pod in sorted(pending, key=lambda pod: -pod["spec"].get("priority", 0)):
-            nodes = sorted(
-                self.api.all(kinds.NODE), key=lambda n: n["metadata"]["name"] != pod["status"].get("nominatedNodeName")
-            )
+            nodes = sorted(self.api.all(kinds.NODE), key=lambda node: self._rank(pod, node["metadata"]["name"]))
             verdicts = []
             for node in nodes:
                 verdicts.append((self._why_not(pod, node), node["metadata"]["name"]))
@@ -156,6 +157,7 @@ class Kubernetes:
             scheduled = {"type": "PodScheduled", "status": "True", "lastTransitionTime": self.api.stamp()}
             if name := next((name for why, name in verdicts if not why), None):
                 status = {"conditions": [scheduled], "nominatedNodeName": None}
+                self.gpus.allocate(pod, name)
                 self.api.change(kinds.POD, pod, {"spec": {"nodeName": name}, "status": status})
                 continue
             self._preempt(pod, nodes)
@@ -169,6 +171,16 @@ class Kubernetes:
             if self.clears_nominations and self._steps.get(pod["metadata"]["uid"]) != self.api.now:
                 self._steps[pod["metadata"]["uid"]], status["nominatedNodeName"] = self.api.now, None
             self.api.change(kinds.POD, pod, {"status": status})
+
+    def _rank(self, pod, node):
+        """A nomination comes first, and then a preference. Pods are spread over nodes with shared GPUs."""
+        affinity = pod["spec"].get("affinity", {}).get("nodeAffinity", {})
+        terms = (term["preference"] for term in affinity.get("preferredDuringSchedulingIgnoredDuringExecution", []))
+        return (
+            node != pod["status"].get("nominatedNodeName"),
+            not any(node in field["values"] for term in terms for field in term.get("matchFields", [])),
+            len(self.api.pods_by("node", node)) if self.gpus.is_shared(node) else 0,
+        )
 
     def _preempt(self, pod, nodes):
         """Preempts the newest pod of lower priority that is in the way, unless one is already terminating."""
@@ -219,7 +231,7 @@ class Kubernetes:
             for o in others
         ):
             return "node(s) didn't match pod anti-affinity rules"
-        return None
+        return None if self.gpus.can_allocate(pod, name) else "cannot allocate all claims"
 
     def _run(self):
         for pod in self.api.all(kinds.POD):
@@ -241,6 +253,8 @@ class Kubernetes:
     def _next_status(self, pod, role, scheduled):
         if role == "source":
             return self.origin.status_of(pod)
+        if role == "server" and not (condition(pod, "Ready") or self.gpus.is_admitted(pod)):
+            return None
         if role == "router" and self.router_fate:
             waiting = {"state": {"waiting": {"reason": "ImagePullBackOff", "message": "Back-off pulling image"}}}
             return {"conditions": [scheduled], "containerStatuses": [waiting] * (self.router_fate == "no image")}

@@ -1,5 +1,6 @@
 """What the router pods do with the routes that they are given, and what they count, as a test dictates."""
 
+from enginefleet.api.names import MODEL_LABEL
 from enginefleet.controller.manifests.router import ROUTES_ANNOTATION
 from enginefleet.controller.reconcile import router_client
 from enginefleet.controller.views.router import ReleaseCounters, RouterCounters
@@ -16,9 +17,14 @@ class Routers:
     """The routers of the cluster that was created last."""
 
     def __init__(self, api):
-        self.api, self.are_reachable, self.errors, self.used_at, self.is_held = api, True, {}, None, False
+        self.api, self.are_reachable, self.errors = api, True, {}
+        self._used_at, self._holding = {}, set()
         self.traffic = Traffic(api)
         Routers.current = self
+
+    def note_request(self, model, *, is_held):
+        self._used_at[model] = self.api.now
+        self._holding = self._holding | {model} if is_held else self._holding - {model}
 
     def pods_behind(self, router):
         groups = (words for words in routes_of(router) if words[0] == "group" and words[3] != "none")
@@ -31,16 +37,18 @@ class Routers:
         if not (router and self.are_reachable):
             return None
         routes, pods = routes_of(router), self.pods_behind(router)
-        self.is_held = self.is_held and not pods
-        self.used_at = self.api.now if self.is_held else self.used_at
+        model = router["metadata"]["labels"][MODEL_LABEL]
+        self._holding -= {model} if pods else set()
+        if model in self._holding or self.traffic.steady.get(model):
+            self._used_at[model] = self.api.now
         kinds_of_line = [words[0] for words in routes]
         return RouterCounters(
             routing=routes[0][1] if routes else "",
             pods=len(pods),
             sequence_pods=kinds_of_line.count("sequence_pod") if "sequence_idle_seconds" in kinds_of_line else None,
-            held=self.is_held,
-            idle_seconds=self.api.now - (self.used_at or 0),
-            was_used=self.used_at is not None,
+            held=model in self._holding,
+            idle_seconds=self.api.now - self._used_at.get(model, 0),
+            was_used=model in self._used_at,
             load=self.traffic.report(router, routes),
             releases={
                 words[1]: ReleaseCounters(requests=1000, errors=self.errors.get(words[1], 0))

@@ -25,6 +25,8 @@ class Traffic:
         self.api, self.pass_seconds, self._random = api, {}, random.Random(0)
         self.size = lambda _random: 1
         """Returns how many times as long as the verified shape a request takes."""
+        self.steady = {}
+        """By model, requests a second that are only counted, which is far cheaper than playing them."""
         self._models, self._counting_since = defaultdict(_Model), {}
 
     def tally(self, name):
@@ -64,13 +66,14 @@ class Traffic:
         seen = min(int(window), now - self._counting_since.setdefault(metadata["uid"], now))
         selector = f"{MODEL_LABEL} in ({name}),{ROLE_LABEL} in (router)"
         first = next(filter(is_ready, self.api.list(kinds.POD, metadata["namespace"], label_selector=selector)), None)
-        model = self._models[name] if first and first["metadata"]["uid"] == metadata["uid"] else _Model()
+        has_clients = first and first["metadata"]["uid"] == metadata["uid"]
+        model, steady = (self._models[name], self.steady.get(name, 0)) if has_clients else (_Model(), 0)
         seconds = range(now - min(int(span), seen), now)
         pod_seconds = sum((model.pods.get(second, Counter()) for second in seconds), Counter())
         answers = [answer for second in seconds for answer in model.answers.get(second, ())]
         model.reported = sum(model.arrivals[now - age] for age in range(1, 5)) / 4
         return RouterLoad(
-            arrivals=[model.arrivals[now - 1 - age] for age in range(seen)],
+            arrivals=[model.arrivals[now - 1 - age] + steady for age in range(seen)],
             span_seconds=span,
             queued=len(model.waiting),
             classes={

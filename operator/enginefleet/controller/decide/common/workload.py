@@ -32,6 +32,11 @@ class Workload:
     is_asleep: bool = False
     withdrawn: Collection[str] = ()
     """The release labels of former canaries, whose pods get no requests."""
+    is_moving: bool = False
+    """Whether one of the wanted pods is there only to replace one on a busy GPU."""
+    is_on_shared_gpus: bool = False
+    pod_load: float = 0
+    """On shared GPUs, the share of its GPU's time that each pod needs."""
 
     @classmethod
     def observe(cls, snapshot: ModelSnapshot, context: PlanContext, wanted_replicas: int) -> "Workload":
@@ -42,7 +47,7 @@ class Workload:
         return cls(model, pods, deployments, context, wanted_replicas)
 
     def with_history(self, history: History) -> "Workload":
-        return replace(self, is_asleep=is_asleep(history), withdrawn=history.withdrawn)
+        return replace(self, is_asleep=is_asleep(history), withdrawn=history.withdrawn, is_moving=history.is_moving)
 
     @property
     def replicas(self) -> int:

@@ -1,6 +1,6 @@
 """Lists the objects that a model should have, from the builders in `manifests`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 
 from enginefleet.api.model_status import History
@@ -9,6 +9,7 @@ from enginefleet.api.spec.pod import PodSettings
 from enginefleet.controller.decide.common.namespace_limits import pvc_size
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.context import PlanContext
+from enginefleet.controller.decide.objects.gpu_claims import claimed_mib
 from enginefleet.controller.decide.placement.placeholders import Placeholders
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.making_room.plan import PodPlan
@@ -17,7 +18,7 @@ from enginefleet.controller.decide.scaling.deployments import Spread
 from enginefleet.controller.decide.traffic.access import wanted_policy
 from enginefleet.controller.decide.traffic.plan import TrafficPlan
 from enginefleet.controller.lookups import LimitsOf
-from enginefleet.controller.manifests import idle_pods, router, serving, volumes
+from enginefleet.controller.manifests import gpu_claims, idle_pods, router, serving, volumes
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.service import service
 from enginefleet.controller.snapshot import ModelSnapshot
@@ -48,9 +49,17 @@ def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, cont
         is_unbound = name not in pvcs and volume is not None and volume.phase == "Available"
         yield volumes.volume(model, release.revision, size, snapshot.settings, may_be_replaced=is_unbound)
         yield volumes.claim(model, release, size)
-        if release.dra and placement.ready_classes:
-            products = {placement.classes[gpu_class][0].gpus[0].product for gpu_class in placement.ready_classes}
-            yield serving.gpu_claim_template(model, release, sorted(products), snapshot.settings)
+
+
+def for_claims(
+    placements: Sequence[Placement], preferred_gpus: Mapping[str, Sequence[str]], snapshot: ModelSnapshot
+) -> Iterator[Desired]:
+    """Yields the ResourceClaimTemplates. `preferred_gpus` are by release."""
+    by_name = {gpu_claims.template_name(placement.release): placement for placement in reversed(placements)}
+    for placement in by_name.values():
+        if (release := placement.release).dra and placement.ready_classes:
+            gpus = preferred_gpus.get(release.id, ())
+            yield gpu_claims.claim_template(snapshot.model, release, claimed_mib(placement), gpus, snapshot.settings)
 
 
 def for_traffic(

@@ -19,6 +19,8 @@ def with_applied_hash(desired: Desired) -> Json:
 def has_drifted(desired: Desired, live: OwnedObject | Pod) -> bool:
     if desired.on_drift is OnDrift.LEAVE or isinstance(live, Pod):
         return False
+    if desired.on_drift is OnDrift.REPLACE_IF_EDITED:
+        return live.metadata.annotations.get(_HASH_ANNOTATION) != fingerprint(desired.body)
     if desired.on_drift is OnDrift.APPLY_EXACTLY and live.spec != desired.body["spec"]:
         return True
     return not (
@@ -30,7 +32,7 @@ def has_drifted(desired: Desired, live: OwnedObject | Pod) -> bool:
 
 def must_be_replaced(desired: Desired, live: OwnedObject | Pod) -> bool:
     is_spent = live.phase in ("Failed", "Succeeded", "Released", "Lost")
-    return is_spent or (desired.on_drift is OnDrift.REPLACE and has_drifted(desired, live))
+    return is_spent or (desired.on_drift in (OnDrift.REPLACE, OnDrift.REPLACE_IF_EDITED) and has_drifted(desired, live))
 
 
 def apply_fingerprint(body: Json, live: OwnedObject) -> str:

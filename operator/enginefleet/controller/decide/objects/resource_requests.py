@@ -17,6 +17,7 @@ from enginefleet.kube.quantity import Amounts, format_quantity
 
 _MIB = 1000 << 20  # amounts are in thousandths
 _STEPS = {"cpu": 10, "memory": 16 * _MIB}
+_PODS_ON_SHARED_GPU = 8  # with DRA, which has no number of slices
 _NODES_SAMPLED = 16  # of each class; a pool's nodes are mostly alike
 
 
@@ -74,6 +75,7 @@ def _node_shares(name: str, release: Release, fleet: Fleet) -> Iterator[int]:
         if runtime in runtimes and revision.gpus.admits(pool.sample.product, pool.sample.sm):
             for node in (fleet.nodes[found] for found in islice(pool.walk(0), _NODES_SAMPLED)):
                 gpus = node.devices(release.gpu_resource) or len(fleet.agents(node.name)[runtime].gpus)
+                gpus *= _PODS_ON_SHARED_GPU if release.dra and release.sharing else 1
                 if name in node.allocatable and not why_not_schedulable(release.pod, node):
                     yield node.allocatable[name] * revision.gpus_per_pod // gpus // 2
 

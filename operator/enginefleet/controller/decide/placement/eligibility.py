@@ -11,8 +11,11 @@ from enginefleet.api.revision import Revision
 from enginefleet.api.scopes import with_default_scope
 from enginefleet.controller.decide.placement.fallback_runtimes import awaits_earlier_runtime, gpus_left_to
 from enginefleet.controller.decide.placement.scheduling import gpus_behind, why_not_schedulable
+from enginefleet.controller.decide.placement.shared.admission import shared_node
+from enginefleet.controller.decide.placement.shared.room import SharedNode
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.views import GpuNodeView, Node, Role
+from enginefleet.controller.views.memory_need import MemoryNeed
 from enginefleet.diagnosis import Reason
 from enginefleet.formats import FORMATS
 
@@ -62,6 +65,9 @@ class EligibleNode:
     engines: Sequence[NodeEngine]
     free_slots: int
     """How many more pods its GPUs could take."""
+    need: MemoryNeed
+    shared: SharedNode | None
+    """The node's GPUs, if a pod of the release would share one."""
 
     @property
     def name(self) -> str:
@@ -91,7 +97,7 @@ def is_local(problem: Problem) -> bool:
     return with_default_scope(problem).scope in (Scope.NODE, Scope.GPU)
 
 
-def eligible_node(fleet: Fleet, name: str, release: Release) -> EligibleNode | None:
+def eligible_node(fleet: Fleet, name: str, release: Release, need: MemoryNeed | None = None) -> EligibleNode | None:
     """Returns the node as the release sees it, or None if the release cannot use it."""
     revision = release.revision
     agent = fleet.agent(name, revision.runtime_name)
@@ -107,6 +113,9 @@ def eligible_node(fleet: Fleet, name: str, release: Release) -> EligibleNode | N
     free = offered - sum(pod.demands.gpus for pod in fleet.pods_on(name, Role.SERVER) if not pod.has_ended)
     if agent.free_gpus is not None and not release.dra:
         free = min(free, agent.free_gpus.get(release.gpu_resource, 0))
+    need, state = need or MemoryNeed.of_release(release), fleet.state_of(name)
+    if shared := shared_node(state, need) if state else None:
+        free = shared.room_for(need) if release.dra else min(free, shared.room_for(need))
     return EligibleNode(
         node=node,
         gpu_node=fleet.gpu_nodes[name],
@@ -114,6 +123,8 @@ def eligible_node(fleet: Fleet, name: str, release: Release) -> EligibleNode | N
         agent_is_up=revision.runtime_name in fleet.agents_up(name) and agent.protocol_version == PROTOCOL_VERSION,
         engines=engines,
         free_slots=max(free, 0) // revision.gpus_per_pod if node.schedulable and usable else 0,
+        need=need,
+        shared=shared,
     )
 
 

@@ -1,6 +1,7 @@
 """Derives from a model's placements what it requires of each node, and which pods must leave theirs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from enginefleet.api.gpunode import PROTOCOL_VERSION, Assignment
 from enginefleet.api.tokens import Tokens
@@ -9,12 +10,17 @@ from enginefleet.controller.decide.placement.assignments import AssignmentInputs
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.source.state import SourceState
 from enginefleet.controller.decide.source.tokens import for_earlier_agent
+from enginefleet.controller.fleet import Share
 from enginefleet.controller.snapshot import NodeRequirements
 from enginefleet.controller.views import Pod
 
 
 def node_requirements(
-    placements: Sequence[Placement], source: SourceState, workload: Workload, tokens: Tokens
+    placements: Sequence[Placement],
+    source: SourceState,
+    shares: Mapping[str, Sequence[Share]],
+    workload: Workload,
+    tokens: Tokens,
 ) -> dict[str, NodeRequirements]:
     """Returns the requirements by node. The first placement is the newest release's."""
     model = workload.model
@@ -41,10 +47,16 @@ def node_requirements(
                 adapted = assignment if is_current else for_earlier_agent(assignment, model)
                 assignments[name].setdefault(revision.name, adapted)
     awaited = {name for p in placements if p.replacement for name in p.replacement.awaited(p.nodes)}
-    return {
+    required = {
         name: NodeRequirements(tuple(by_revision.values()), tuple(sorted(ready[name])), name in awaited)
         for name, by_revision in assignments.items()
     }
+    for name in {node.name for placement in placements for node in placement.nodes.values() if node.shared}:
+        seen = {placement.release.id: placement.nodes[name] for placement in placements if name in placement.nodes}
+        needs = {release: node.need for release, node in seen.items() if node.shared}
+        owner = model.namespace, model.short_name
+        required[name] = replace(required[name], needs=needs, shares=tuple(shares.get(name, ())), model=owner)
+    return required
 
 
 def stranded_pods(placements: Sequence[Placement], workload: Workload) -> list[Pod]:

@@ -59,7 +59,9 @@ def plan_placeholders(
     # Karpenter ignores a pod that names a node, so a node is named only if it exists and its class is not avoided.
     labels, nodes = {CLASS_LABEL_PREFIX + name for name in classes}, snapshot.fleet.nodes
     named = [name for name in missed if name in nodes and labels.isdisjoint(nodes[name].labels)]
-    shape = PlaceholderShape(_requests(target.release, workload), classes, named, () if needed else cheaper_types)
+    is_for_share = any(node.shared for node in target.nodes.values())
+    types = () if needed else cheaper_types
+    shape = PlaceholderShape(_requests(target.release, workload), classes, named, types, is_for_share)
     return Placeholders(count, shape, misplaced, [pod for pod in placed if pod.node in useless])
 
 

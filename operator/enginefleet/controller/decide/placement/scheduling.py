@@ -6,7 +6,7 @@ from enginefleet.api.gpunode import Gpu
 from enginefleet.api.schema import Json
 from enginefleet.api.spec.pod import NodeSelectorRequirement, NodeSelectorTerm, PodSettings, Toleration
 from enginefleet.controller.manifests.common import GPU_TOLERATION
-from enginefleet.controller.views import Node
+from enginefleet.controller.views import Node, Pod
 
 _VENDOR = "nvidia.com/"
 
@@ -26,6 +26,12 @@ def why_not_schedulable(pod: PodSettings, node: Node) -> str | None:
         if binding and not any(_tolerates(t, taint) for t in [GPU_TOLERATION, *(pod.tolerations or [])]):
             return f"the taint {taint['key']} is not tolerated"
     return None
+
+
+def could_ever_fit(pod: Pod, node: Node) -> bool:
+    """Whether the pod's requests fit the node when it is empty, and the node has the GPUs that it must run on."""
+    has_gpus = all(requirement_holds(requirement, node.labels) for requirement in pod.demands.chosen_gpus)
+    return has_gpus and all(amount <= node.allocatable.get(name, 0) for name, amount in pod.demands.requests.items())
 
 
 def gpus_behind(resource: str, gpus: Sequence[Gpu], node: Node) -> list[Gpu]:

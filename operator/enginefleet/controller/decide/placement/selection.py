@@ -3,30 +3,34 @@
 import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from functools import cache, cached_property
 from itertools import chain, islice, zip_longest
 
 from enginefleet.api.model_status import History, Release
 from enginefleet.api.names import GPU_PRICE_LABEL
-from enginefleet.api.phases import phase_of
+from enginefleet.api.phases import SleepPhase, phase_of, sleep_phase_of
 from enginefleet.api.spec.rollout import PlacementOptions
 from enginefleet.controller.decide.common.pod_problems import is_unschedulable
 from enginefleet.controller.decide.common.prices import Prices
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, eligible_node, is_local
 from enginefleet.controller.decide.placement.node_replacement import find_replacement
+from enginefleet.controller.decide.placement.packing import Packer, is_blocked
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.fleet import PoolKey
 from enginefleet.controller.snapshot import ModelSnapshot
+from enginefleet.controller.views.memory_need import MemoryNeed
 
 _UNPROMISING_KEPT = 2  # of each class, so that a fault stays visible and a cordoned node keeps its engine
 _MAX_EXTRA_NODES = 64  # nodes added for pods that the scheduler cannot place, whatever their number
+_EMPTY_NODES_CONSIDERED, _IDLE_MODELS_CONSIDERED = 4, 2
 _WIDEN_EVERY = timedelta(seconds=15)
 
 
 def place(release: Release, snapshot: ModelSnapshot, history: History, workload: Workload) -> Placement:
-    options, chooser = snapshot.model.spec.placement or PlacementOptions(), _NodeChooser(release, snapshot)
+    options, chooser = snapshot.model.spec.placement or PlacementOptions(), _NodeChooser(release, snapshot, workload)
     if release.revision.is_outdated:
         name = release.revision.name
         known = chooser.eligible({*snapshot.held.get(name, ()), *(pod.node for pod in workload.running)})
@@ -47,9 +51,14 @@ def place(release: Release, snapshot: ModelSnapshot, history: History, workload:
 
     chooser.take(chooser.eligible(pod.node for pod in workload.running))
     has_pods = set(chooser.nodes)
-    short_of = frozenset(key for key in chooser.pools if not chooser.take_spares(key, options.spare_nodes, has_pods))
     to_come = _pods_to_come(release, history, workload, has_pods) + (replacement.slots if replacement else 0)
+    if release.sharing and to_come and not workload.is_asleep:
+        chooser.take_best_shared(min(to_come, _MAX_EXTRA_NODES), workload)
+    short_of = frozenset(key for key in chooser.pools if not chooser.take_spares(key, options.spare_nodes, has_pods))
     lacks_room = not chooser.make_room(to_come)
+    if lacks_room and sleep_phase_of(history) is SleepPhase.WAKING:
+        idle = (sleeper for sleeper in snapshot.sleepers if sleeper.is_idle_at(snapshot.now))
+        chooser.take(chooser.eligible(p.node for each in islice(idle, _IDLE_MODELS_CONSIDERED) for p in each.pods[:1]))
     wants_better = _take_better_gpus(chooser, release, workload)
     stuck = 0 if history.is_handing_over else _extra_nodes(workload.of(release))
     # While pods move, a node that has just lost its pod is about to get another.
@@ -67,6 +76,21 @@ def place(release: Release, snapshot: ModelSnapshot, history: History, workload:
         wants_gpus=lacks_room or bool(stuck) or wants_better,
         replacement=replacement,
     )
+
+
+def nodes_to_pack(release: Release, snapshot: ModelSnapshot, workload: Workload) -> list[EligibleNode]:
+    return _NodeChooser(release, snapshot, workload).nodes_to_pack()
+
+
+def _memory_need(release: Release, snapshot: ModelSnapshot, workload: Workload) -> MemoryNeed:
+    """Until the revision is measured, what the model's earlier revision took is the best guess."""
+    fleet, name, spec = snapshot.fleet, release.revision.name, snapshot.model.spec
+    measured = {entry.name: entry.memory_mib for entry in snapshot.model.status.gpu_classes if entry.memory_mib}
+    for node in islice(sorted(fleet.gpu_nodes.keys() & snapshot.held.get(name, ())), _MAX_EXTRA_NODES):
+        reports = (fleet.gpu_nodes[node].engines.get((name, gpu_class)) for _, gpu_class in fleet.pools_of(node))
+        measured |= {report.gpu_class: report.memory_mib for report in reports if report and report.memory_mib}
+    is_for_load = spec.autoscaling and len(workload.of(release).placed) >= spec.least_replicas
+    return replace(MemoryNeed.of_release(release), measured=measured, apart_from=release.id if is_for_load else None)
 
 
 def _take_better_gpus(chooser: "_NodeChooser", release: Release, workload: Workload) -> bool:
@@ -112,11 +136,12 @@ def _extra_nodes(workload: Workload) -> int:
 class _NodeChooser:
     """Collects the chosen nodes, and examines as few of the fleet's as it can."""
 
-    def __init__(self, release: Release, snapshot: ModelSnapshot) -> None:
+    def __init__(self, release: Release, snapshot: ModelSnapshot, workload: Workload) -> None:
         revision, self._fleet, self._held = release.revision, snapshot.fleet, snapshot.held
         self._release, self._seed = release, zlib.crc32(snapshot.model.metadata.uid.encode())
         self._prices = Prices(snapshot.settings.gpu_prices)
-        self._eligible_node = cache(lambda name: eligible_node(snapshot.fleet, name, release))
+        need = _memory_need(release, snapshot, workload)
+        self._eligible_node = cache(lambda name: eligible_node(snapshot.fleet, name, release, need))
         self.nodes: dict[str, EligibleNode] = {}
         self.pools = sorted(
             key
@@ -165,6 +190,24 @@ class _NodeChooser:
         unpromising = {node.name: node for node in others if not (node.is_promising or node.name in has_pods)}
         self.take(sorted(unpromising.values(), key=lambda node: not node.wanted)[: min(count, _UNPROMISING_KEPT)])
         return is_enough
+
+    def nodes_to_pack(self) -> list[EligibleNode]:
+        """Returns the nodes that hold the model, all whose GPUs are shared already, and a few empty ones."""
+        in_use = {node.name: node for node in (*self._holding_model, *self.eligible(sorted(self._fleet.shares)))}
+        for key in self.pools:
+            empty = (node for node in self._from_pool(key, True) if node.free_slots and node.name not in in_use)
+            in_use |= {node.name: node for node in islice(empty, _EMPTY_NODES_CONSIDERED)}
+        return list(in_use.values())
+
+    def take_best_shared(self, pods: int, workload: Workload) -> None:
+        """Takes the nodes of the best shared GPUs for these pods."""
+        # A node that is dropped forgets why it cannot verify the engine, and would be chosen again.
+        self.take(filter(is_blocked, self._holding_model))
+        packer = Packer(self._release, self.nodes_to_pack(), workload)
+        for _ in range(pods):
+            if spot := packer.best():
+                packer.take(spot)
+                self.take([spot.node])
 
     def take_cheapest_free(self, key: PoolKey) -> None:
         """Takes the pool's cheapest node with a free GPU, unless one as cheap is taken."""

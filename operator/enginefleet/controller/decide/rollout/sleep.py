@@ -1,18 +1,21 @@
 """Decides when an idle model gives up its GPUs, and when it asks for them again."""
 
-from datetime import timedelta
+from collections.abc import Mapping, Sequence
+from datetime import datetime, timedelta
 
 from enginefleet.api.model_status import History, Sleep
 from enginefleet.api.phases import Phase, SleepPhase, phase_of, sleep_phase_of
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.traffic.routers import Routers
+from enginefleet.controller.snapshot import Sleeper
 from enginefleet.diagnosis import Failure, Reason
 
 _RETRY_UNREACHABLE_AFTER = timedelta(seconds=10)
+_CLOCK_JITTER = timedelta(seconds=3)  # between two readings of one idle time
 
 
-def sleep_or_wake(history: History, routers: Routers, workload: Workload) -> History:
+def sleep_or_wake(history: History, routers: Routers, others: Sequence[Sleeper], workload: Workload) -> History:
     """Makes the transition of `SLEEP_TRANSITIONS` that is due, if any."""
     idle_seconds, sleep, now = workload.model.spec.sleep_after_seconds, history.sleep, workload.context.now
     if not (idle_seconds and workload.wanted_replicas):
@@ -20,11 +23,21 @@ def sleep_or_wake(history: History, routers: Routers, workload: Workload) -> His
     match sleep_phase_of(history):
         case SleepPhase.AWAKE if _may_sleep(history, workload) and _is_idle(routers, workload, idle_seconds):
             return history.replace(sleep=Sleep(since=now))
+        case SleepPhase.AWAKE if waking := _needs_its_room(others, history, routers, workload):
+            return history.replace(sleep=Sleep(since=now, made_room_for=waking))
         case SleepPhase.ASLEEP if sleep and _must_wake(routers, now - sleep.since):
             return history.replace(sleep=sleep.replace(woken_at=now))
         case SleepPhase.WAKING if _has_woken(history, workload):
             return history.replace(sleep=None)
     return history
+
+
+def as_sleeper(history: History, routers: Routers, asks: Mapping[str, datetime], workload: Workload) -> Sleeper | None:
+    """Returns what the namespace's other models need to know, if the model may sleep."""
+    if not (workload.model.spec.sleep_after_seconds and workload.wanted_replicas):
+        return None
+    pods = [pod for pod in workload.running if pod.node]
+    return Sleeper(workload.model.short_name, pods, workload.is_asleep, _idle_since(history, routers, workload), asks)
 
 
 def is_wake_overdue(history: History, workload: Workload) -> bool:
@@ -50,6 +63,23 @@ def _may_sleep(history: History, workload: Workload) -> bool:
     is_sound_canary = phase is Phase.CANARY and history.proven_pods and not history.pod_failure
     needs_pods = phase.is_rolling_out and not is_sound_canary
     return bool(workload.available) and not (needs_pods or history.is_handing_over or workload.has_unproven_pods)
+
+
+def _idle_since(history: History, routers: Routers, workload: Workload) -> datetime | None:
+    now = workload.context.now
+    if history.sleep or not (_may_sleep(history, workload) and routers.are_in_front and routers.ready):
+        return None
+    first_ready = min(pod.ready_at or now for pod in workload.available)
+    return None if routers.silent else max(first_ready, now - timedelta(seconds=int(routers.counters.idle_seconds)))
+
+
+def _needs_its_room(others: Sequence[Sleeper], history: History, routers: Routers, workload: Workload) -> str | None:
+    """Names a waking model that has chosen this one, unless a request has come since the time that it went by."""
+    name = workload.model.short_name
+    if not (asking := [other for other in others if name in other.asks]):
+        return None
+    since = _idle_since(history, routers, workload)
+    return next((other.name for other in asking if since and since <= other.asks[name] + _CLOCK_JITTER), None)
 
 
 def _is_idle(routers: Routers, workload: Workload, seconds: int) -> bool:

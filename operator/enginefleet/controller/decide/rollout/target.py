@@ -51,6 +51,8 @@ def attempt_id(model: InferenceModel, release: Release) -> str:
 def _check(spec: ModelSpec, source: PinnedSource | None, settings: Settings) -> None:
     """Raises `Failure` if the spec does not fit its runtimes or its source, before a download or a GPU is spent."""
     spec.check_size()
+    if spec.shares_gpus and settings.serving.sharing.mechanism == "none":
+        raise Failure(Reason.SHARING_NOT_SET_UP, "sharing is enabled, and the chart names no mechanism for it")
     model_format = FORMATS[spec.model_format.name]
     for name in spec.runtimes:
         if name not in settings.runtimes:
@@ -84,8 +86,14 @@ def _revision(model: InferenceModel, history: History, source: PinnedSource, set
         triton=spec.triton,
         validation=spec.validation,
         overrides=spec.class_overrides,
-        gpus=spec.accelerator_selector.gpu_filter(settings.serving.gpu_resource),
+        gpus=spec.accelerator_selector.gpu_filter(_gpu_resource(spec, settings)),
     ).named_for(model.metadata)
+
+
+def _gpu_resource(spec: ModelSpec, settings: Settings) -> str:
+    sharing = settings.serving.sharing
+    is_sliced = spec.shares_gpus and sharing.mechanism == "time-slicing"
+    return sharing.gpu_resource if is_sliced else settings.serving.gpu_resource
 
 
 def release_of(model: InferenceModel, history: History, source: PinnedSource, settings: Settings) -> Release:
@@ -99,6 +107,7 @@ def release_of(model: InferenceModel, history: History, source: PinnedSource, se
         preferred_classes=spec.accelerator_selector.preferred_classes,
         drain_seconds=spec.rollout.drain_seconds,
         dra=settings.serving.dra.enabled,
+        sharing=spec.sharing if spec.shares_gpus else None,
         platform=Platform(
             assigned_user_ids=settings.assigned_user_ids,
             empty_dirs=settings.serving.empty_dirs or FORMATS[spec.model_format.name].needs_empty_dirs,

@@ -69,7 +69,7 @@ def autoscale(
 
 def _without_choice(options: Autoscaling, seen: Observation, own: Workload) -> ScalingRecord:
     """Leaves the GPUs to the scheduler, for a model that sleeps or has no measured speed yet."""
-    pods = options.min_replicas if own.is_asleep else max(own.wanted_replicas, options.min_replicas)
+    pods = options.min_replicas if own.is_asleep else max(own.wanted_replicas - own.is_moving, options.min_replicas)
     mix = Counter({ANY_GPU: min(pods, options.max_replicas)})
     return steps.with_mix(seen.record.replace(sized_for=None), mix, seen.gpus, own, is_replacing=True)
 

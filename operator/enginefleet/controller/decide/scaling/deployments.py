@@ -41,9 +41,10 @@ def spread_pods(
     workload: Workload,
 ) -> Spread:
     """Turns `shares`, the replicas of each part of a release, into those of each Deployment."""
+    moved = history.move.pod if history.move and history.move.outcome == "Replaced" else None
     if not (scaling.gpus and (scaling.record or workload.has_chosen_gpus)):
-        return Spread(Counter(shares))
-    spreader = _Spreader(shares, history.handover, scaling, workload)
+        return Spread(Counter(shares), leaving=[pod for pod in workload.placed if pod.name == moved])
+    spreader = _Spreader(shares, history.handover, moved, scaling, workload)
     old, new = history.last_good_before if needs_old_pods(history) else None, history.deployed
     mix = scaling.mix
     if old and new and phase_of(history) is Phase.CANARY:
@@ -63,10 +64,16 @@ def spread_pods(
 
 class _Spreader:
     def __init__(
-        self, shares: Mapping[str, int], handover: Handover | None, scaling: Scaling, workload: Workload
+        self,
+        shares: Mapping[str, int],
+        handover: Handover | None,
+        moved: str | None,
+        scaling: Scaling,
+        workload: Workload,
     ) -> None:
         self._shares, self._scaling, self._workload = shares, scaling, workload
         self._handover = handover if handover and handover.is_open else None
+        self._given_up = {moved, self._handover.pod if self._handover else None}
         self._taken: Mix = Counter()
         self.result = Spread(Counter(dict.fromkeys([*shares, *workload.deployments], 0)))
 
@@ -109,14 +116,16 @@ class _Spreader:
 
     def _best_first(self, pods: Sequence[Pod], mix: Mix, gpus: Gpus) -> list[Pod]:
         """Puts first the pods that serve, then those of the mix, and then those that give the most for their price."""
-        handed_over = self._handover.pod if self._handover else None
 
         def fitness(pod: Pod) -> tuple[bool, bool]:
-            return not pod.ready, pod.name == handed_over
+            return not pod.ready, pod.name in self._given_up
 
         def dearness(pod: Pod) -> tuple[int, float]:
             group = gpus.group_of(pod)
             return gpus.rank_of(group), gpus.price_of(group) / (pod_capacity(group, self._scaling.supplies) or 1e-9)
+
+        def seniority(pod: Pod) -> tuple[object, ...]:
+            return fitness(pod), not _has_sequences(pod), gpus.slowdown_of(pod), str(pod.scheduled_at), pod.name
 
         def is_outside_mix(ordered: Sequence[Pod]) -> Iterator[bool]:
             left = mix.copy()
@@ -124,7 +133,7 @@ class _Spreader:
                 left[group] -= 1
                 yield left[group] < 0
 
-        by_age = sorted(pods, key=lambda pod: (fitness(pod), not _has_sequences(pod), str(pod.scheduled_at), pod.name))
+        by_age = sorted(pods, key=seniority)
         ranked = zip(by_age, is_outside_mix(by_age), strict=True)
         return [pod for pod, _ in sorted(ranked, key=lambda entry: (fitness(entry[0]), entry[1], dearness(entry[0])))]
 

@@ -65,6 +65,7 @@ def observe(
     record = with_bursts(record, load, options.window, own.context.now)
     gpus = replace(gpus, avoided=record.avoided)
     measured = {name: curve.with_rows(record.rows_per_request) for name, curve in _slowest(gpus, outgoing).items()}
+    measured = gpus.beside_neighbours(measured, own.placed) if own.is_on_shared_gpus else measured
     obtainable = {name for group in gpus.free + gpus.groups_of(own.placed) for name in group.classes}
 
     def by(record: ScalingRecord) -> Observation:

@@ -17,9 +17,9 @@ from enginefleet.controller.decide.traffic.routers import Routers
 
 def wanted_replicas(model: InferenceModel, history: History) -> int:
     """Returns how many pods the model should have while it is awake. Everything else asks `Workload`."""
-    if history.scaling and model.spec.replicas:
-        return history.scaling.replicas
-    return model.spec.least_replicas
+    if not model.spec.replicas:
+        return 0
+    return (history.scaling.replicas if history.scaling else model.spec.least_replicas) + history.is_moving
 
 
 def plan_scaling(

@@ -30,7 +30,7 @@ def prefer(history: History, gpus: Gpus, own: Workload, *, is_replacing: bool) -
 
     mix = choose_preferred(supplies, replicas, 0)
     # Pods that are to leave count as moves under way.
-    moves = replicas + max(replicas // 4, 1) - running.total() if _may_move(history, own) else 0
+    moves = replicas + max(replicas // 4, 1) - running.total() if may_move(history, own) and not own.is_moving else 0
     if moves > 0 and choose_preferred(supplies, replicas, moves) != mix:
         mix = choose_preferred(supplies, replicas, min(moves, pods_within_quota(own, moves)))
     if (arriving := on_gpus(mix) - running - mix_of(record)) and running - mix:
@@ -39,8 +39,8 @@ def prefer(history: History, gpus: Gpus, own: Workload, *, is_replacing: bool) -
     return Scaling(with_mix(record, mix, gpus, own, is_replacing=False), gpus, supplies)
 
 
-def _may_move(history: History, own: Workload) -> bool:
+def may_move(history: History, own: Workload) -> bool:
     """Whether all replicas serve, and a move would end no sequence."""
     model = own.model
-    is_steady = phase_of(history) is Phase.STABLE and len(own.proven) >= model.spec.replicas
+    is_steady = phase_of(history) is Phase.STABLE and len(own.proven) >= model.spec.least_replicas
     return is_steady and not (model.spec.suspend or own.paused or sequences_of([model.status.interface]))

@@ -4,9 +4,10 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 
 from enginefleet.api.capacity import GpuGroup
-from enginefleet.api.names import GPU_CLASS_LABEL, GPU_PRICE_LABEL
+from enginefleet.api.names import GPU_CLASS_LABEL, GPU_PRICE_LABEL, RELEASE_LABEL
 from enginefleet.controller.decide.common.prices import Prices
 from enginefleet.controller.decide.placement.class_status import class_statuses
 from enginefleet.controller.decide.placement.eligibility import EligibleNode
@@ -51,6 +52,27 @@ class Gpus:
         if node and not gpu_class:
             gpu_class = node.agent.pod_classes.get(f"{pod.metadata.namespace}/{pod.name}")
         return group.replace(classes=[gpu_class]) if gpu_class else group
+
+    def slowdown_of(self, pod: Pod) -> float:
+        """Returns how many times as long a pod's passes take for its neighbours' work.
+
+        Processes take turns, so a pod gets the time that its neighbours leave, and at least an equal part of it.
+        """
+        node = self.placement.nodes.get(pod.node)
+        gpus = node.shared.gpus_of(pod.metadata.namespace, pod.name) if node and node.shared else []
+        others = [other for gpu in gpus[:1] for other in gpu.occupants if other.pod != pod.name]
+        # The model's own pods of another release are on their way in or out, and have no load beside this one's.
+        own, release = (pod.metadata.namespace, pod.model), pod.metadata.labels.get(RELEASE_LABEL)
+        loads = [o.load for o in others if o.load and ((o.namespace, o.model) != own or o.release == release)]
+        return 1 / max(1 - sum(loads), 1 / (1 + len(loads)))
+
+    def beside_neighbours(self, curves: Mapping[str, Curve], pods: Sequence[Pod]) -> dict[str, Curve]:
+        """Returns each class's curve as these pods have it on average, in steps that the load's noise stays within."""
+        slowdowns = {
+            name: round(fmean([self.slowdown_of(pod) for pod in pods if name in self.group_of(pod).classes] or [1]), 1)
+            for name in curves
+        }
+        return {name: curve.slowed(slowdowns[name]) for name, curve in curves.items()}
 
     def groups_of(self, pods: Iterable[Pod]) -> Mix:
         return Counter(map(self.group_of, pods))

@@ -12,6 +12,7 @@ from enginefleet.controller.decide.rollout.plan import RolloutPlan
 from enginefleet.controller.decide.rollout.sleep import is_wake_overdue
 from enginefleet.controller.decide.rollout.target import Target
 from enginefleet.controller.decide.scaling.state import Scaling
+from enginefleet.controller.decide.sharing.steering import Steering
 from enginefleet.controller.decide.source.state import SourceState
 from enginefleet.controller.decide.traffic.plan import TrafficPlan
 from enginefleet.controller.manifests.common import Desired
@@ -32,6 +33,7 @@ class Decisions:
     traffic: TrafficPlan
     placeholders: Placeholders
     network_policy: Desired | None
+    steering: Steering
 
     @property
     def awaits_deleted_model(self) -> bool:

@@ -74,8 +74,11 @@ def _interface_events(before: InterfaceChange | None, after: InterfaceChange) ->
 
 
 def _phase_events(before: History, after: History) -> Iterator[Event]:
-    if is_asleep(after) and not is_asleep(before):
-        yield Event("Normal", "Sleeping", "the model is idle, and gives up its GPUs")
+    if after.sleep and is_asleep(after) and not is_asleep(before):
+        to_whom = f" to {after.sleep.made_room_for}, which is waking" if after.sleep.made_room_for else ""
+        yield Event("Normal", "Sleeping", f"the model is idle, and gives up its GPUs{to_whom}")
+    if after.move and after.is_moving and not before.is_moving:
+        yield Event("Normal", "Moved", after.move.message)
     if is_asleep(before) and sleep_phase_of(after) is SleepPhase.WAKING:
         yield Event("Normal", "Waking", "a request has come")
     step, last = (history.scaling and history.scaling.last_step for history in (after, before))

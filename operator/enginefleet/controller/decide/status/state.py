@@ -18,6 +18,7 @@ _STATE_WHILE_WAITING = {
     WaitReason.FETCHING: ModelState.FETCHING,
     WaitReason.ROLLING_OUT: ModelState.ROLLING_OUT,
     WaitReason.STOPPING_POD: ModelState.ROLLING_OUT,
+    WaitReason.ADMISSION: ModelState.ROLLING_OUT,
     WaitReason.GATE: ModelState.PENDING,
     WaitReason.LOOKUP: ModelState.PENDING,
     WaitReason.ROUTER: ModelState.ROLLING_OUT,

@@ -16,6 +16,7 @@ from enginefleet.controller.decide.rollout.canary import canary_status
 from enginefleet.controller.decide.status.capacity import capacity_status, hpa_conflict, invalid_price, missed_target
 from enginefleet.controller.decide.status.decisions import Decisions
 from enginefleet.controller.decide.status.failures import current_failures
+from enginefleet.controller.decide.status.sharing import shared_gpus, too_little_memory, with_sharing_advice
 from enginefleet.controller.decide.status.state import NEEDS_A_PERSON, StateSummary, derive_state
 from enginefleet.controller.decide.status.wait import current_wait, time_wait
 from enginefleet.controller.decide.traffic.access import access_status
@@ -33,6 +34,7 @@ def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
     waiting, overdue = time_wait(wait, model.status, workload.context)
     if wait and overdue:
         failures.insert(0 if wait.reason in NEEDS_A_PERSON else len(failures), FailureInfo(**dict(overdue)))
+    failures = with_sharing_advice(failures, rollout.deployed)
     # A missed latency target explains neither a wait nor why the model is not ready.
     capacity = capacity_status(decisions.scaling, workload)
     missed = missed_target(decisions.scaling, capacity, model.status)
@@ -69,6 +71,7 @@ def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
         operator_namespace=decisions.snapshot.settings.namespace,
         gpu_classes=classes,
         capacity=capacity,
+        shared_gpus=shared_gpus(decisions),
         interface=interface,
         interface_change=rollout.interface_change,
         source=decisions.source.pinned,
@@ -109,6 +112,7 @@ def _warnings(decisions: Decisions) -> list[Notice]:
         "UnknownPreferredClass": unknown_preferences(spec.accelerator_selector.preferred_classes, classes),
         "AutoscalerConflict": hpa_conflict(decisions.workload),
         "InvalidGpuPrice": invalid_price(decisions.scaling, decisions.workload),
+        "SharingBelowMeasured": too_little_memory(decisions.rollout.target),
         Reason.UNPINNED_FILES.value: model_format.unpinned_files(spec, source.model_digest or source.digest)
         if source
         else None,

@@ -35,6 +35,8 @@ def current_wait(decisions: Decisions, failures: Sequence[FailureInfo]) -> Model
         pods = [*workload.pending, *decisions.snapshot.pods(Role.SOURCE)]
         if held := gate_wait(pods, workload.context) or lookup_wait(workload.context):
             return held
+        if pod := next(iter(decisions.steering.unadmitted), None):
+            return ModelWait(WaitReason.ADMISSION, f"no GPU memory is set aside for the new pod on {pod.node} yet")
     is_working = bool(target and target.working_nodes) and not decisions.snapshot.refusals
     lacks_only_traffic = (
         not (decisions.traffic.is_settled or failures) and len(workload.available) >= workload.needed_replicas

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 
 from enginefleet.api.interface import Interface
-from enginefleet.api.model import ModelSpec
 from enginefleet.api.model_status import History, Release
 from enginefleet.api.names import GPU_CLASS_LABEL, GROUP, MODEL_UID_LABEL, RELEASE_LABEL
 from enginefleet.api.phases import Phase, phase_of
@@ -25,6 +24,7 @@ from enginefleet.formats import FORMATS
 _WRITTEN_ANNOTATION = f"{GROUP}/routes-written"
 _DELIVERY_TIME = timedelta(seconds=3)
 _MIN_REQUEST_LIMIT = 4
+_RATE_ALONE = LoadWatch(60, 60, 3600, WORK_SECONDS, is_for_first_token=False)
 
 
 def routing_of(
@@ -47,7 +47,7 @@ def routing_of(
     revisions = [release.revision for release in (history.deployed, _last_good_in_rollout(history)) if release]
     protocols = [protocol_named(revision.protocol) for revision in revisions]
     formats = [FORMATS[revision.format] for revision in revisions]
-    load = _load_watch(model.spec, is_language_model=any(each.has_many_streams for each in formats))
+    load = _load_watch(workload, is_language_model=any(each.has_many_streams for each in formats))
     return Routing(
         routes=tuple(_routes(history, placements, model.status.interface, load.work_seconds if load else WORK_SECONDS)),
         load=load,
@@ -60,9 +60,10 @@ def routing_of(
     )
 
 
-def _load_watch(spec: ModelSpec, *, is_language_model: bool) -> LoadWatch | None:
+def _load_watch(workload: Workload, *, is_language_model: bool) -> LoadWatch | None:
+    spec = workload.model.spec
     if not (options := spec.autoscaling):
-        return None
+        return _RATE_ALONE if spec.shares_gpus or workload.is_on_shared_gpus else None
     # What all routers have given a pod must take well under the target.
     work = round(min(options.target_seconds / 2 / spec.router_settings.replicas, WORK_SECONDS), 3)
     return LoadWatch(

@@ -84,7 +84,7 @@ def test_neither_an_edit_nor_another_models_pods_cost_more_in_a_larger_fleet(mon
             patch.setattr(
                 selection,
                 "eligible_node",
-                lambda fleet, name, release: examined.add(name) or examine(fleet, name, release),
+                lambda fleet, name, *rest: examined.add(name) or examine(fleet, name, *rest),
             )
             cluster.reconciles.clear()
             cluster.edit(**fate("fine"))

@@ -5,26 +5,24 @@ from collections.abc import Collection, Sequence
 
 from enginefleet.api.spec.pod import NodeSelectorRequirement
 from enginefleet.controller.decide.context import PlanContext
-from enginefleet.controller.decide.placement.scheduling import requirement_holds
+from enginefleet.controller.decide.placement.scheduling import could_ever_fit, requirement_holds
+from enginefleet.controller.decide.placement.shared.admission import shared_node
 from enginefleet.controller.fleet import Fleet
 from enginefleet.controller.lookups import PodsMatching, PodsOn
 from enginefleet.controller.views import Node, Pod, Role
 from enginefleet.controller.views.demands import Demands, PodTerm
+from enginefleet.controller.views.memory_need import MemoryNeed
 from enginefleet.controller.views.policy import Quota
 
 
-def could_ever_fit(pod: Pod, node: Node) -> bool:
-    """Whether the pod's requests fit the node when it is empty, and the node has the GPUs that it must run on."""
-    has_gpus = all(requirement_holds(requirement, node.labels) for requirement in pod.demands.chosen_gpus)
-    return has_gpus and all(amount <= node.allocatable.get(name, 0) for name, amount in pod.demands.requests.items())
-
-
 def fits(pod: Pod, node: Node, leaving: Collection[str], fleet: Fleet, context: PlanContext) -> bool | None:
-    """Whether the pod's requests and affinity fit the node once the pods with the UIDs in `leaving` are gone.
+    """Whether the pod's requests, affinity and GPU memory fit the node without the pods whose UIDs are in `leaving`.
 
     Returns None until the pods that matter have been looked up.
     """
-    if not could_ever_fit(pod, node):
+    need, state = MemoryNeed.of_pod(pod), fleet.state_of(node.name)
+    shared = shared_node(state, need, leaving) if state else None
+    if not could_ever_fit(pod, node) or (shared and not shared.gpus_with_room(need)):
         return False
     on_node = context.look_up(PodsOn(node.name))
     drawn_to = [_selected_in_domain(term, node, fleet, context) for term in pod.demands.attracted_by]

@@ -7,8 +7,9 @@ from datetime import timedelta
 from enginefleet.controller.decide.common.pod_problems import is_unschedulable
 from enginefleet.controller.decide.common.scheduling_gates import full_queue, queue_of
 from enginefleet.controller.decide.common.workload import Workload
+from enginefleet.controller.decide.placement.scheduling import could_ever_fit
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.rollout.making_room.fit import could_ever_fit, fits, is_within
+from enginefleet.controller.decide.rollout.making_room.fit import fits, is_within
 from enginefleet.controller.lookups import QuotasOf
 from enginefleet.controller.manifests.serving import pod_template
 from enginefleet.controller.snapshot import ModelSnapshot

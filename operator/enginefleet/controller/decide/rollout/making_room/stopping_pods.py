@@ -9,7 +9,8 @@ from enginefleet.controller.decide.common.waiting import ModelWait
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, eligible_node
-from enginefleet.controller.decide.rollout.making_room.fit import could_ever_fit, counts_ended_pods, fits, is_within
+from enginefleet.controller.decide.placement.scheduling import could_ever_fit
+from enginefleet.controller.decide.rollout.making_room.fit import counts_ended_pods, fits, is_within
 from enginefleet.controller.decide.rollout.making_room.obstruction import (
     NODE_LOOKUPS_AT_ONCE,
     Successor,
@@ -101,6 +102,8 @@ def _quota_coming_free(successor: Successor, workload: Workload, snapshot: Model
 
 def _gpus_of(node: EligibleNode, successor: Successor) -> int:
     release = successor.placement.release
+    if release.dra and node.shared:  # only memory limits the pods, which `fits` accounts for
+        return node.node.devices("pods")
     return sum(len(engine.gpus) for engine in node.wanted) if release.dra else node.node.devices(release.gpu_resource)
 
 

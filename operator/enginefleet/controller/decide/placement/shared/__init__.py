@@ -1,0 +1,1 @@
+"""Accounts for the memory and the load of GPUs that several pods share."""
