@@ -7,6 +7,7 @@ from functools import partial
 from enginefleet.agent.allocation.allocator import GpuAllocator
 from enginefleet.agent.allocation.choice import GpuAllocations, UseGpus
 from enginefleet.agent.allocation.gpu_memory import GpuMemoryTracker
+from enginefleet.agent.allocation.gpu_use import gpu_use
 from enginefleet.agent.allocation.pod_resources import PodResourcesClient
 from enginefleet.agent.assigned import (
     AssignedEngine,
@@ -68,6 +69,7 @@ class Agent:
     def _reconcile(self, spec: GpuNodeSpec | None) -> AgentReport:
         self._finish_job()
         inventory = self._discovery.inventory(self._settings.probe_seconds)
+        self._pod_resources.identify_gpus(inventory.uuids_by_minor)
         ours = self._settings.runtime_name
         assignments = [each for each in (spec.revisions if spec else []) if each.revision.runtime_name == ours]
         wanted = assigned_engines(assignments, inventory, self._settings.runtime)
@@ -85,7 +87,7 @@ class Agent:
             # Verifying the same plan would only fail again.
             if cleared.problem.stage == Stage.VERIFY and cleared.problem.reason not in DISK_REASONS:
                 self._cache.engines.remove(assigned.engine_key)
-        self._gpu_memory.refresh(spec.revisions if spec else [], unmet)
+        self._gpu_memory.refresh(spec or GpuNodeSpec(), unmet)
         blocking_problem = next(
             (problem for problem in problems if problem.reason != Reason.GPU_LOST), inventory.probe_failure
         )
@@ -196,7 +198,7 @@ class Agent:
             self._start(BenchmarkJob, due[0], UseGpus(tuple(due[1])), False)
 
     def _start(self, kind: type[EngineJob], assigned: AssignedEngine, gpu: UseGpus, compiles: bool) -> EngineJob:
-        is_taken = partial(self._allocator.is_taken, gpu.gpu_uuids)
+        is_taken = partial(self._allocator.is_taken, gpu.gpu_uuids, if_unknown=kind is BenchmarkJob)
         self._job = kind(assigned, gpu, compiles, self._settings, self._cache, self._wake, is_taken)
         self._job.start()
         return self._job
@@ -233,7 +235,10 @@ class Agent:
             interfaces={manifest.revision: manifest.verified.interface for manifest in manifests.values()},
             sources=[entry.key for entry in self._cache.sources.entries()],
             reservation=self._allocator.reservation,
-            free_gpus=dict(allocations.free) if allocations else None,
+            free_gpus=dict(allocations.free) if allocations and not self._settings.dra else None,
+            gpu_use=gpu_use(allocations, inventory, self._gpu_memory.is_ours, self._last.gpu_use)
+            if allocations
+            else {},
             pod_classes=_pod_classes(inventory, allocations) if allocations else {},
             protocol_version=PROTOCOL_VERSION,
         )
@@ -247,4 +252,4 @@ def _pod_classes(inventory: Inventory, allocations: GpuAllocations) -> dict[str,
     serving = (
         container for container in allocations.containers if container.is_triton and container.gpu_uuid in classes
     )
-    return {f"{container.namespace}/{container.pod}": classes[container.gpu_uuid] for container in serving}
+    return {container.pod_key: classes[container.gpu_uuid] for container in serving}

@@ -20,3 +20,4 @@ class AgentSettings:
     memory_limit_bytes: int | None
     probe_seconds: float
     build_memory_base_bytes: int
+    dra: bool = False

@@ -8,7 +8,7 @@ import time
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 
-from enginefleet.agent.allocation.choice import ReserveGpus, UseGpus, choose_gpu
+from enginefleet.agent.allocation.choice import GpuAllocations, ReserveGpus, UseGpus, choose_gpu
 from enginefleet.agent.allocation.gpu_memory import GpuMemoryTracker
 from enginefleet.agent.allocation.pod_resources import PodResourcesClient
 from enginefleet.agent.assigned import AssignedEngine, EngineWait
@@ -75,10 +75,10 @@ class GpuAllocator:
             self._locks.close()
         return is_locked
 
-    def is_taken(self, uuids: Collection[str]) -> bool:
+    def is_taken(self, uuids: Collection[str], *, if_unknown: bool) -> bool:
         """Whether a pod has one of these GPUs now. Any thread may call this."""
-        allocations = self._pod_resources.read()
-        return allocations is not None and any(uuid in allocations.serving for uuid in uuids)
+        allocations = self._complete_allocations()
+        return any(uuid in allocations.serving for uuid in uuids) if allocations else if_unknown
 
     def unlock(self, *, pods_are_waiting: bool) -> None:
         """Releases the locks. The reservation stays for the next build, unless pods are waiting for the GPU."""
@@ -99,9 +99,14 @@ class GpuAllocator:
         *,
         may_reserve: bool,
     ) -> UseGpus | ReserveGpus | EngineWait:
-        allocations = self._pod_resources.read()
+        allocations = self._complete_allocations()
         budget = self._gpu_memory.budget(assigned, allocations)
+        may_reserve = may_reserve and not self._settings.dra  # a holder pod asks the device plugin for its GPU
         return choose_gpu(assigned, allocations, inventory.free_bytes, building, failed_on, may_reserve, budget)
+
+    def _complete_allocations(self) -> GpuAllocations | None:
+        allocations = self._pod_resources.read()
+        return None if allocations and allocations.is_partial else allocations
 
     def _try_lock(self, uuid: str) -> bool:
         # No runtime's directory has a dot in its name. The kernel releases the lock if the agent dies.

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from enginefleet.agent.assigned import AssignedEngine, EngineWait
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.problem import Problem, Scope, Stage
+from enginefleet.api.shared_gpus import DRIVER_MIB
 from enginefleet.api.waits import WaitReason
 from enginefleet.diagnosis import Reason
 from enginefleet.formats import FORMATS
 
 CONTEXT_BYTES = 1 << 30  # a CUDA context and the builder's kernels
-_DRIVER_BYTES = 512 << 20  # what the driver takes of an idle GPU
 _IDLE_SHARE = 0.9
 _TRITON_CONTAINER = "triton"
 
@@ -29,6 +29,18 @@ class GpuContainer:
     def is_triton(self) -> bool:
         return self.name == _TRITON_CONTAINER
 
+    @property
+    def pod_key(self) -> str:
+        return f"{self.namespace}/{self.pod}"
+
+
+@dataclass(frozen=True)
+class TimeSlices:
+    """The number of a GPU's time slices, and how many of them pods have."""
+
+    total: int = 0
+    taken: int = 0
+
 
 @dataclass(frozen=True)
 class GpuAllocations:
@@ -42,6 +54,12 @@ class GpuAllocations:
     free: Mapping[str, int] = field(default_factory=dict)
     """The number of free GPUs, by resource name. Held GPUs count as free."""
     containers: Collection[GpuContainer] = field(default_factory=set)
+    slices: Mapping[str, TimeSlices] = field(default_factory=dict)
+    """The slices of each time-sliced GPU."""
+    claimed: Collection[str] = field(default_factory=set)
+    """The GPUs that `containers` have through DRA."""
+    is_partial: bool = False
+    """Whether a container has claimed a device whose UUID is unknown, so that any GPU may be serving."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +72,8 @@ class GpuMemoryBudget:
     """The GPUs that have a pod whose need was never measured."""
     known_need_bytes: int = 0
     """The memory that an earlier attempt showed this job to need."""
+    promised_gpus: Collection[str] = ()
+    """The GPUs of admitted pods that the kubelet does not show. They count as serving."""
 
     def available_bytes(self, gpu: Gpu, free: int) -> int:
         """Returns the memory that a job may take. How much of their need the pods already hold cannot be seen."""
@@ -61,7 +81,7 @@ class GpuMemoryBudget:
             return free
         if gpu.uuid in self.unknown_gpus or gpu.unified_memory or not gpu.memory_mib:
             return free - reserved_bytes
-        return min(free, (gpu.memory_mib << 20) - _DRIVER_BYTES - reserved_bytes)
+        return min(free, ((gpu.memory_mib - DRIVER_MIB) << 20) - reserved_bytes)
 
 
 @dataclass(frozen=True)
@@ -111,7 +131,8 @@ def choose_gpu(
         return budget.available_bytes(gpu, known) if known is not None and serves(gpu) else known
 
     def serves(gpu: Gpu) -> bool:
-        return gpu.uuid in allocations.serving if allocations else free(gpu) < _IDLE_SHARE * (gpu.memory_mib << 20)
+        in_use = gpu.uuid in allocations.serving if allocations else free(gpu) < _IDLE_SHARE * (gpu.memory_mib << 20)
+        return in_use or gpu.uuid in budget.promised_gpus
 
     def fits(gpu: Gpu) -> bool:
         return not serves(gpu) or (left := available_bytes(gpu)) is None or left >= needed_beside

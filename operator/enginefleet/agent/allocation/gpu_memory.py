@@ -9,22 +9,24 @@ from enginefleet.agent.assigned import AssignedEngine, EngineId
 from enginefleet.agent.cache.disk import list_directory
 from enginefleet.agent.cache.published import REVISIONS_DIRECTORY
 from enginefleet.agent.cache.records import EngineManifest, manifests_in
-from enginefleet.api.gpunode import Assignment
+from enginefleet.api.gpunode import AdmittedPod, Assignment, GpuNodeSpec
 from enginefleet.api.names import revision_stem
 
 
 class GpuMemoryTracker:
-    """Builds memory budgets from the published engines' measurements and from jobs that ran out of memory."""
+    """Builds memory budgets from the admitted pods, the engines' measurements and jobs that ran out of memory."""
 
     def __init__(self, cache_root: Path) -> None:
         self._cache_root = cache_root
         self._assignments: Sequence[Assignment] = ()
+        self._admitted: dict[str, AdmittedPod] = {}
         self._manifests: list[EngineManifest] | None = None
         self._needs: dict[tuple[EngineId, str], int] = {}
 
-    def refresh(self, assignments: Sequence[Assignment], unmet: Collection[AssignedEngine]) -> None:
-        """Takes the assignments of all runtimes, and forgets the needs of engines that are no longer pending."""
-        self._assignments, self._manifests = assignments, None
+    def refresh(self, spec: GpuNodeSpec, unmet: Collection[AssignedEngine]) -> None:
+        """Takes the spec, which covers all runtimes, and forgets the needs of engines that are no longer pending."""
+        self._assignments, self._manifests = spec.revisions, None
+        self._admitted = {f"{pod.namespace}/{pod.name}": pod for pod in spec.admitted}
         pending = {(assigned.key, assigned.retry_key) for assigned in unmet}
         self._needs = {key: needed for key, needed in self._needs.items() if key in pending}
 
@@ -32,16 +34,31 @@ class GpuMemoryTracker:
         self._needs[assigned.key, assigned.retry_key] = needed_bytes
 
     def budget(self, assigned: AssignedEngine, allocations: GpuAllocations | None) -> GpuMemoryBudget:
+        containers = allocations.containers if allocations else ()
         reserved, unknown = Counter[str](), set()
+        for key in self._admitted.keys() - {container.pod_key for container in containers}:
+            reserved.update(dict.fromkeys(self._admitted[key].gpus, self._admitted[key].memory_mib << 20))
+        promised = set(reserved)
         for manifest in () if allocations else self._published():  # any of these may be serving
-            for uuid in manifest.verified_gpus:
+            for uuid in set(manifest.verified_gpus) - promised:
                 reserved[uuid] = max(reserved[uuid], (manifest.verified.measurements.memory_mib or 0) << 20)
-        for container in allocations.containers if allocations else ():
-            if container.is_triton and (needed := recorded_need(container, self._published(), self._assignments)):
+        for container in containers:
+            if needed := self._need_of(container):
                 reserved[container.gpu_uuid] += needed
             else:
                 unknown.add(container.gpu_uuid)
-        return GpuMemoryBudget(reserved, unknown, self._needs.get((assigned.key, assigned.retry_key), 0))
+        return GpuMemoryBudget(reserved, unknown, self._needs.get((assigned.key, assigned.retry_key), 0), promised)
+
+    def is_ours(self, container: GpuContainer) -> bool:
+        """Whether the container is the Triton of one of our models. Anyone may name a container `triton`."""
+        return self._need_of(container) is not None
+
+    def _need_of(self, container: GpuContainer) -> int | None:
+        if not container.is_triton:
+            return None
+        if admitted := self._admitted.get(container.pod_key):
+            return admitted.memory_mib << 20
+        return recorded_need(container, self._published(), self._assignments)
 
     def _published(self) -> list[EngineManifest]:
         """Returns the manifests of every runtime, since the pod on a GPU may belong to another runtime."""
@@ -53,8 +70,8 @@ class GpuMemoryTracker:
 
 def recorded_need(
     container: GpuContainer, manifests: Sequence[EngineManifest], assignments: Sequence[Assignment]
-) -> int:
-    """Returns the GPU memory that a Triton container needs, or 0 if that is unknown.
+) -> int | None:
+    """Returns the GPU memory that a Triton container needs: 0 if it was not measured, and None if no model matches.
 
     The kubelet gives a pod's name but no labels, so this is the most that any revision of its model needs.
     """
@@ -67,4 +84,4 @@ def recorded_need(
         if container.gpu_uuid in manifest.verified_gpus and manifest.revision not in other_namespaces
         if container.pod.startswith(f"{(stem := revision_stem(manifest.revision))}-")
     ]
-    return max(candidates, default=(0, 0))[1] << 20
+    return max(candidates)[1] << 20 if candidates else None

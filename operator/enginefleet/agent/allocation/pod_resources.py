@@ -3,16 +3,18 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import grpc
 
-from enginefleet.agent.allocation.choice import GpuAllocations, GpuContainer
+from enginefleet.agent.allocation.choice import GpuAllocations, GpuContainer, TimeSlices
 from enginefleet.agent.allocation.podresources_pb2 import (
     AllocatableResourcesResponse,
     ContainerDevices,
+    DynamicResource,
     ListPodResourcesResponse,
 )
 from enginefleet.api.names import HOLDER_CONTAINER, PLACEHOLDER_CONTAINER
@@ -20,7 +22,10 @@ from enginefleet.api.names import HOLDER_CONTAINER, PLACEHOLDER_CONTAINER
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 2  # the API has no watch
+_SLICED_POLL_SECONDS = 0.5  # a pod on a time-sliced GPU cannot start until the agent has reported it
 _GRACE_SECONDS = 15  # a kubelet restarts within this
+_DRA_DRIVER = "gpu.nvidia.com"
+_SLICE_MARK = "::"  # a time slice's ID is its GPU's UUID, this mark and a number
 
 
 class PodResourcesClient:
@@ -30,7 +35,15 @@ class PodResourcesClient:
         self._socket, self._holder_prefix = socket, holder_prefix
         self._failing_since: float | None = None
         self._lock = threading.Lock()
+        self._uuids_by_device: Mapping[str, str] = {}
         self.latest: GpuAllocations | None = None
+
+    def identify_gpus(self, uuids_by_minor: Mapping[int, str]) -> None:
+        """Takes the GPUs' minor numbers, after which NVIDIA's DRA driver names its devices."""
+        named = {f"gpu-{minor}": uuid for minor, uuid in uuids_by_minor.items()}
+        if named != self._uuids_by_device:
+            self._uuids_by_device = named
+            self.read()
 
     def read(self) -> GpuAllocations | None:
         """Returns the allocations (the last ones during a short outage), or None if the kubelet cannot be asked."""
@@ -53,7 +66,7 @@ class PodResourcesClient:
         def poll() -> None:
             seen = self.latest
             while True:
-                time.sleep(_POLL_SECONDS)
+                time.sleep(_SLICED_POLL_SECONDS if seen and seen.slices else _POLL_SECONDS)
                 if seen != (seen := self.read()):
                     on_change()
 
@@ -71,15 +84,19 @@ class PodResourcesClient:
 
             listed = ListPodResourcesResponse.FromString(call("List"))
             allocatable = AllocatableResourcesResponse.FromString(call("GetAllocatableResources"))
-        return _allocations(listed, allocatable, self._holder_prefix)
+        return _allocations(listed, allocatable, self._holder_prefix, self._uuids_by_device)
 
 
 def _allocations(
-    listed: ListPodResourcesResponse, allocatable: AllocatableResourcesResponse, holder_prefix: str
+    listed: ListPodResourcesResponse,
+    allocatable: AllocatableResourcesResponse,
+    holder_prefix: str,
+    uuids_by_device: Mapping[str, str],
 ) -> GpuAllocations:
     taken: set[tuple[str, str]] = set()
     held: set[tuple[str, str]] = set()
     containers: set[GpuContainer] = set()
+    claimed: set[str] = set()
     holder_pods = 0
     for pod in listed.pod_resources:
         for container in pod.containers:
@@ -89,11 +106,40 @@ def _allocations(
                 held.update(gpus)
             else:
                 taken.update(gpus)
-                containers.update(GpuContainer(pod.namespace, pod.name, container.name, uuid) for uuid in _uuids(gpus))
+                claimed.update(devices := _claimed_devices(container.dynamic_resources))
+                uuids = _uuids(gpus) | _identified(devices, uuids_by_device)
+                containers.update(GpuContainer(pod.namespace, pod.name, container.name, uuid) for uuid in uuids)
     offered = _gpus(allocatable.devices)
     free = [resource for resource, _ in offered - taken]
     counts = {resource: free.count(resource) for resource, _ in sorted(offered)}
-    return GpuAllocations(_uuids(taken), _uuids(held), holder_pods, counts, containers)
+    return GpuAllocations(
+        serving={container.gpu_uuid for container in containers},
+        held=_uuids(held),
+        holder_pods=holder_pods,
+        free=counts,
+        containers=containers,
+        slices=_time_slices(offered, taken | held),
+        claimed=_identified(claimed, uuids_by_device),
+        is_partial=not claimed <= uuids_by_device.keys(),
+    )
+
+
+def _time_slices(offered: set[tuple[str, str]], given: set[tuple[str, str]]) -> dict[str, TimeSlices]:
+    """Counts each GPU's slices. Those of pods count even while a restarting device plugin offers none."""
+    total, taken = (
+        Counter(device.partition(_SLICE_MARK)[0] for _, device in gpus if _SLICE_MARK in device)
+        for gpus in (offered | given, given)
+    )
+    return {uuid: TimeSlices(count, taken[uuid]) for uuid, count in total.items()}
+
+
+def _claimed_devices(claims: Iterable[DynamicResource]) -> set[str]:
+    devices = (device for claim in claims for device in claim.claim_resources)
+    return {device.device_name for device in devices if device.driver_name == _DRA_DRIVER}
+
+
+def _identified(devices: Iterable[str], uuids_by_device: Mapping[str, str]) -> set[str]:
+    return {uuids_by_device[device] for device in devices if device in uuids_by_device}
 
 
 def _gpus(groups: Iterable[ContainerDevices]) -> set[tuple[str, str]]:
@@ -107,5 +153,4 @@ def _gpus(groups: Iterable[ContainerDevices]) -> set[tuple[str, str]]:
 
 
 def _uuids(gpus: Iterable[tuple[str, str]]) -> set[str]:
-    # A time-sliced replica is its GPU's UUID with "::<number>" added.
-    return {device.partition("::")[0] for _, device in gpus}
+    return {device.partition(_SLICE_MARK)[0] for _, device in gpus}

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n/enginefleet/agent/allocation/podresources.proto\x12\x02v1\"\x19\n\x17ListPodResourcesRequest\"C\n\x18ListPodResourcesResponse\x12\'\n\rpod_resources\x18\x01 \x03(\x0b\x32\x10.v1.PodResources\"[\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\"I\n\x12\x43ontainerResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\"=\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\"\x1d\n\x1b\x41llocatableResourcesRequest\"E\n\x1c\x41llocatableResourcesResponse\x12%\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x14.v1.ContainerDevices2\xb5\x01\n\x12PodResourcesLister\x12\x41\n\x04List\x12\x1b.v1.ListPodResourcesRequest\x1a\x1c.v1.ListPodResourcesResponse\x12\\\n\x17GetAllocatableResources\x12\x1f.v1.AllocatableResourcesRequest\x1a .v1.AllocatableResourcesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n/enginefleet/agent/allocation/podresources.proto\x12\x02v1\"\x19\n\x17ListPodResourcesRequest\"C\n\x18ListPodResourcesResponse\x12\'\n\rpod_resources\x18\x01 \x03(\x0b\x32\x10.v1.PodResources\"[\n\x0cPodResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12*\n\ncontainers\x18\x03 \x03(\x0b\x32\x16.v1.ContainerResources\"y\n\x12\x43ontainerResources\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.v1.ContainerDevices\x12.\n\x11\x64ynamic_resources\x18\x05 \x03(\x0b\x32\x13.v1.DynamicResource\"=\n\x0f\x44ynamicResource\x12*\n\x0f\x63laim_resources\x18\x04 \x03(\x0b\x32\x11.v1.ClaimResource\"9\n\rClaimResource\x12\x13\n\x0b\x64river_name\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x04 \x01(\t\"=\n\x10\x43ontainerDevices\x12\x15\n\rresource_name\x18\x01 \x01(\t\x12\x12\n\ndevice_ids\x18\x02 \x03(\t\"\x1d\n\x1b\x41llocatableResourcesRequest\"E\n\x1c\x41llocatableResourcesResponse\x12%\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x14.v1.ContainerDevices2\xb5\x01\n\x12PodResourcesLister\x12\x41\n\x04List\x12\x1b.v1.ListPodResourcesRequest\x1a\x1c.v1.ListPodResourcesResponse\x12\\\n\x17GetAllocatableResources\x12\x1f.v1.AllocatableResourcesRequest\x1a .v1.AllocatableResourcesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,13 +38,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PODRESOURCES']._serialized_start=151
   _globals['_PODRESOURCES']._serialized_end=242
   _globals['_CONTAINERRESOURCES']._serialized_start=244
-  _globals['_CONTAINERRESOURCES']._serialized_end=317
-  _globals['_CONTAINERDEVICES']._serialized_start=319
-  _globals['_CONTAINERDEVICES']._serialized_end=380
-  _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_start=382
-  _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_end=411
-  _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_start=413
-  _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_end=482
-  _globals['_PODRESOURCESLISTER']._serialized_start=485
-  _globals['_PODRESOURCESLISTER']._serialized_end=666
+  _globals['_CONTAINERRESOURCES']._serialized_end=365
+  _globals['_DYNAMICRESOURCE']._serialized_start=367
+  _globals['_DYNAMICRESOURCE']._serialized_end=428
+  _globals['_CLAIMRESOURCE']._serialized_start=430
+  _globals['_CLAIMRESOURCE']._serialized_end=487
+  _globals['_CONTAINERDEVICES']._serialized_start=489
+  _globals['_CONTAINERDEVICES']._serialized_end=550
+  _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_start=552
+  _globals['_ALLOCATABLERESOURCESREQUEST']._serialized_end=581
+  _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_start=583
+  _globals['_ALLOCATABLERESOURCESRESPONSE']._serialized_end=652
+  _globals['_PODRESOURCESLISTER']._serialized_start=655
+  _globals['_PODRESOURCESLISTER']._serialized_end=836
 # @@protoc_insertion_point(module_scope)

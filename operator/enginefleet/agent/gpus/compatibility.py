@@ -28,6 +28,8 @@ class NvmlDevice:
     unified_memory: bool = False
     total_bytes: int | None = None
     free_bytes: int | None = None
+    minor: int | None = None
+    """The number in /dev/nvidia<minor>. A MIG instance has none of its own."""
 
 
 @dataclass(frozen=True)

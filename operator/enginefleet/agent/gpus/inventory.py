@@ -35,6 +35,7 @@ class Inventory:
     problems: list[Problem] = field(default_factory=list)
     probe_failure: Problem | None = None
     """The failure of a probe that is still in its grace period. The GPUs that it hid are listed as last seen."""
+    uuids_by_minor: Mapping[int, str] = field(default_factory=dict)
 
     def usable(self, gpu_class: str, *, by_this_runtime: bool = True) -> list[Gpu]:
         """Returns the GPUs of a class that this runtime can use, or without `by_this_runtime`, all the healthy ones."""
@@ -51,6 +52,7 @@ class Inventory:
             self,
             driver=self.driver or earlier.driver,
             gpus=list((seen | hidden).values()),
+            uuids_by_minor={**earlier.uuids_by_minor, **self.uuids_by_minor},
             problems=self.problems if self.probe_failure in self.problems else [*self.problems, self.probe_failure],
         )
 
@@ -119,6 +121,7 @@ class GpuDiscovery:
             free_bytes={device.uuid: device.free_bytes for device in devices if device.free_bytes is not None},
             problems=problems,
             probe_failure=failed[0] if failed else None,
+            uuids_by_minor={device.minor: device.uuid for device in devices if device.minor is not None},
         )
 
     def _check_image(self) -> tuple[Json, list[Problem]]:

@@ -52,6 +52,8 @@ def _devices(card: Any) -> list[dict[str, Any]]:
     shared = {"sm": major * 10 + minor, "vgpu": vgpu, "mig_without_instances": mig_mode and not instances}
     shared["exclusive"] = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
     shared["prohibited"] = mode == pynvml.NVML_COMPUTEMODE_PROHIBITED
+    with suppress(pynvml.NVMLError):  # only DRA needs it, so a GPU is usable without it
+        shared["minor"] = None if mig_mode else pynvml.nvmlDeviceGetMinorNumber(card)
     return [shared | _identity(device) | _memory(device, is_card=not mig_mode) for device in instances or [card]]
 
 

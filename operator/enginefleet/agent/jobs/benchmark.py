@@ -28,7 +28,9 @@ class BenchmarkScheduler:
 
     def observe(self, gpus: Sequence[Gpu], allocations: GpuAllocations | None, now: float) -> None:
         """Records the idle GPUs. Without the kubelet there are none, since a new pod would go unnoticed."""
-        taken = {*allocations.serving, *allocations.held} if allocations else {gpu.uuid for gpu in gpus}
+        taken = {gpu.uuid for gpu in gpus}
+        if allocations and not allocations.is_partial:
+            taken = {*allocations.serving, *allocations.held}
         idle = (gpu.uuid for gpu in gpus if gpu.uuid not in taken and not gpu.exclusive)
         self._idle_since = {uuid: self._idle_since.get(uuid, now) for uuid in idle}
 

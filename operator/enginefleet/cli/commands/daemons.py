@@ -71,8 +71,9 @@ def operator(settings: str, address: str, metrics_port: int, health_port: int, l
 @click.option(
     "--pod-resources-socket",
     type=click.Path(path_type=Path),
-    help="The kubelet's pod-resources socket. Without it, no GPU is reserved.",
+    help="The kubelet's pod-resources socket. Without it, no GPU is reserved, and no pod's GPU is known.",
 )
+@click.option("--dra", is_flag=True, help="Pods get GPUs through DRA, so no holder pod can reserve one.")
 @click.option(
     "--engine-store", metavar="s3://BUCKET/PREFIX", help="An object store through which agents share engines."
 )
@@ -102,6 +103,7 @@ def agent(
     address: str,
     port: int,
     pod_resources_socket: Path | None,
+    dra: bool,
     engine_store: str | None,
     memory_limit_bytes: int | None,
     build_memory_base_mib: int,
@@ -125,6 +127,7 @@ def agent(
         memory_limit_bytes=max(memory_limit_bytes - _AGENT_OWN_BYTES, 1) if memory_limit_bytes else None,
         probe_seconds=check_interval,
         build_memory_base_bytes=build_memory_base_mib << 20,
+        dra=dra,
     )
     with api_errors():
         run_agent(settings)

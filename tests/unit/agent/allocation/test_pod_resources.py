@@ -33,11 +33,12 @@ def test_the_generated_messages_are_current(tmp_path):
 
 class Kubelet:
     def __init__(self, socket):
-        self.socket, self.pods = socket, []
-        offered = [{"resource_name": name, "device_ids": ids} for name, ids in OFFERED.items()]
+        self.socket, self.pods, self.offered = socket, [], OFFERED
         answers = {
             "List": lambda *_: ListPodResourcesResponse(pod_resources=self.pods).SerializeToString(),
-            "GetAllocatableResources": lambda *_: AllocatableResourcesResponse(devices=offered).SerializeToString(),
+            "GetAllocatableResources": lambda *_: AllocatableResourcesResponse(
+                devices=[{"resource_name": name, "device_ids": ids} for name, ids in self.offered.items()]
+            ).SerializeToString(),
         }
         methods = {name: grpc.unary_unary_rpc_method_handler(answer) for name, answer in answers.items()}
         service = grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)
@@ -45,9 +46,15 @@ class Kubelet:
         self.server.add_insecure_port(f"unix://{socket}")
         self.server.start()
 
-    def give(self, pod, container, resource, device):
+    def give(self, pod, container, resource, device, namespace="team"):
         devices = [{"resource_name": resource, "device_ids": [device]}]
-        self.pods.append({"name": pod, "containers": [{"name": container, "devices": devices}]})
+        self.pods.append({"name": pod, "namespace": namespace, "containers": [{"name": container, "devices": devices}]})
+
+    def claim(self, pod, container, device, driver="gpu.nvidia.com"):
+        claims = [{"claim_resources": [{"driver_name": driver, "device_name": device}]}]
+        self.pods.append(
+            {"name": pod, "namespace": "team", "containers": [{"name": container, "dynamic_resources": claims}]}
+        )
 
 
 @pytest.fixture
@@ -56,6 +63,17 @@ def kubelet():
         kubelet = Kubelet(Path(directory, "kubelet.sock"))
         yield kubelet
         kubelet.server.stop(0).wait()
+
+
+def test_a_claim_is_read_by_the_kubelets_field_numbers():
+    def field(number, *parts):
+        return bytes([number << 3 | 2, len(content := b"".join(parts))]) + content
+
+    device = field(4, field(1, field(1, b"cdi")), field(2, b"driver"), field(3, b"pool"), field(4, b"gpu-0"))
+    container = field(3, field(1, b"main"), field(5, field(2, b"claim"), field(3, b"team"), device))
+    (pod,) = ListPodResourcesResponse.FromString(field(1, container)).pod_resources
+    (found,) = pod.containers[0].dynamic_resources[0].claim_resources
+    assert (found.driver_name, found.device_name) == ("driver", "gpu-0")
 
 
 def test_gpus_of_holders_and_placeholders_are_free(kubelet):

@@ -4,11 +4,12 @@ import os
 from dataclasses import replace
 
 import psutil
+import pynvml
 import pytest
 
 from e2e.simulation import gpus, libraries
 from enginefleet.agent.allocation.choice import GpuAllocations, choose_gpu
-from enginefleet.agent.gpus import inventory
+from enginefleet.agent.gpus import inventory, probe
 from tests.unit.agent.builders import order
 from tests.unit.agent.gpus.test_inventory import node, verdicts  # noqa: F401
 
@@ -55,6 +56,15 @@ def test_a_gpu_with_unified_memory_reports_the_nodes_memory(node):  # noqa: F811
     found = replace(found, gpus=[gpu.replace(memory_mib=128 << 10)])
     for serving in ({card.uuid}, ()):
         assert 8 << 10 < choose(found, serving, {card.uuid: 20 << 30}).workspace_mib < 20 << 10
+
+
+@pytest.mark.parametrize(("mig_mode", "minor"), [(0, 3), (1, None)], ids=["whole", "MIG"])
+def test_only_a_whole_gpu_has_a_minor_number(monkeypatch, mig_mode, minor):
+    answers = {"CudaComputeCapability": (8, 0), "MigMode": (mig_mode, mig_mode), "MinorNumber": 3, "UUID": "GPU-a"}
+    answers |= {"MaxMigDeviceCount": 1, "MigDeviceHandleByIndex": "instance", "MemoryInfo": pynvml.c_nvmlMemory_t()}
+    for name, answer in (answers | {"VirtualizationMode": 0, "ComputeMode": 0, "Name": "NVIDIA A100"}).items():
+        monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", lambda *_, answer=answer: answer)
+    assert [device["minor"] for device in probe._devices("card")] == [minor]
 
 
 def test_an_unknown_amount_of_free_memory_caps_no_workspace():
