@@ -67,6 +67,8 @@ class Agent:
         return self._last
 
     def _reconcile(self, spec: GpuNodeSpec | None) -> AgentReport:
+        if spec:  # pods wait for this, so it comes before the probes
+            self._cache.published.admit(spec.admitted if spec.time_sliced else None)
         self._finish_job()
         inventory = self._discovery.inventory(self._settings.probe_seconds)
         self._pod_resources.identify_gpus(inventory.uuids_by_minor)

@@ -18,6 +18,7 @@ from pathlib import Path
 from subprocess import PIPE, Popen
 from typing import Any
 
+from enginefleet.serving.admission import wait_for_admission
 from enginefleet.serving.command import NO_USAGE_REPORTS, listen_flags, openai_command, server_program, triton_command
 from enginefleet.serving.drain import UID_VARIABLE, serve_agent_checks
 from enginefleet.serving.nvidia import Cuda, CudaDevice, CudaError, forward_compatibility, libnvinfer_version
@@ -171,11 +172,12 @@ def main() -> None:
     error_lines: list[str] = []
     status = 1
     try:
-        manifests = _read_manifests(Path(sys.argv[0]).absolute().parent)
-        directory = choose_engine(Cuda().devices(), manifests)
+        manifests = _read_manifests(revision := Path(sys.argv[0]).absolute().parent)
+        directory = choose_engine(devices := Cuda().devices(), manifests)
         manifest = manifests[directory]
         fields["gpuClass"] = manifest["gpuClass"]
         print(f"GPU class: {manifest['gpuClass']}", flush=True)
+        wait_for_admission(revision, [device.uuid for device in devices])
         environment = _check_and_prepare(directory, manifest)
         status = _run(directory, manifest, environment, log := ServerLog())
         error_lines, tail = log.errors, list(log.tail)

@@ -1,5 +1,6 @@
 """Atomic file and directory operations: a crash at any point leaves each either done or not done."""
 
+import errno
 import fcntl
 import os
 import secrets
@@ -11,6 +12,8 @@ from pathlib import Path
 
 NOT_FOUND_ERRORS = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 """The errors that show a file to be absent. Any other error says nothing about whether it exists."""
+
+FULL_DISK_ERRNOS = (errno.ENOSPC, errno.EDQUOT)
 
 SEARCH_ONLY = 0o711  # a build can enter a directory whose name it is given, but list none
 _FICLONE = 0x40049409

@@ -4,7 +4,6 @@ Any pod of a model's namespace can mount one for writing. So they share no file 
 nothing in them: it only compares them with its own records, and repairs them.
 """
 
-import errno
 import io
 import logging
 import marshal
@@ -12,13 +11,14 @@ import shutil
 import stat
 import threading
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from importlib import resources
 from importlib.util import MAGIC_NUMBER, source_hash
 from pathlib import Path, PurePosixPath
 
-from enginefleet.agent.cache.disk import Scratch, copy_file, flush_tree
+from enginefleet.agent.cache.admissions import write_admissions
+from enginefleet.agent.cache.disk import FULL_DISK_ERRNOS, Scratch, copy_file, flush_tree
 from enginefleet.agent.cache.records import (
     ENGINES_DIRECTORY,
     MANIFEST_FILE,
@@ -31,9 +31,11 @@ from enginefleet.agent.cache.records import (
     revisions_in,
 )
 from enginefleet.agent.cache.untrusted import TamperedError, digest_of, names_in, open_beneath
+from enginefleet.api.gpunode import AdmittedPod
 from enginefleet.api.interface import Measurements
 from enginefleet.api.runtime import Plugin
 from enginefleet.engine.triton.repository import Repository
+from enginefleet.serving.admission import ADMISSION_FILE
 from enginefleet.serving.command import REPOSITORY_DIRECTORY
 from enginefleet.serving.launcher import LAUNCHER_FILE
 
@@ -59,6 +61,7 @@ class PublishedRevisions:
     def __init__(self, directory: Path, scratch: Scratch) -> None:
         self._directory, self._scratch = directory, scratch
         self._verified_stats: dict[Path, tuple[object, ...]] = {}
+        self._admitted: Sequence[AdmittedPod] | None = None
         self._lock = threading.Lock()  # a job publishes one class while the reconcile checks another
 
     def revisions(self) -> set[str]:
@@ -68,6 +71,20 @@ class PublishedRevisions:
         with self._lock:
             records = [self._record(revision) for revision in sorted(self.revisions())]
         return [engine.manifest for record in records for engine in record.engines.values()]
+
+    def admit(self, pods: Sequence[AdmittedPod] | None) -> None:
+        """Lets only these pods start, of the revisions that are published now or later. None lets every pod start."""
+        with self._lock:
+            self._admitted = pods
+            for revision in self.revisions():
+                if (self._directory / revision).is_dir():
+                    self._update_admissions(self._directory / revision)
+
+    def _update_admissions(self, volume: Path) -> None:
+        if self._admitted is None:
+            self._scratch.remove(volume / ADMISSION_FILE)
+        else:
+            write_admissions(volume, self._admitted, self._scratch)
 
     def publish(
         self,
@@ -105,6 +122,7 @@ class PublishedRevisions:
         record = self._record(revision)
         self._save(revision, record)
         volume.mkdir(exist_ok=True)
+        self._update_admissions(volume)
         if not self._has_launcher(volume, record, ""):
             record = record.replace(launcher=FileRecord.of(launcher := _launcher()))
             self._scratch.remove(volume / LAUNCHER_FILE)
@@ -131,7 +149,7 @@ class PublishedRevisions:
         volume = self._directory / manifest.revision
         with self._lock, suppress(TamperedError):
             record = self._record(manifest.revision)
-            self._remove_unexpected(volume, "", {LAUNCHER_FILE, ENGINES_DIRECTORY})
+            self._remove_unexpected(volume, "", {LAUNCHER_FILE, ADMISSION_FILE, ENGINES_DIRECTORY})
             self._remove_unexpected(volume, ENGINES_DIRECTORY, set(record.engines))
             if (engine := record.engines.get(manifest.gpu_class)) and self._has_launcher(volume, record, recheck):
                 return self._has_exactly(
@@ -207,7 +225,7 @@ class PublishedRevisions:
         try:
             self._save(revision, record)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if error.errno not in FULL_DISK_ERRNOS:
                 raise
 
 
