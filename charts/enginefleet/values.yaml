@@ -89,8 +89,8 @@ agent:
     quotaMiB: 102400
     # The SELinux context to give the cache, where Triton pods could otherwise not read it.
     selinuxContext: ""
-  # Whether a holder pod keeps a free GPU from the scheduler during a build. This needs a device plugin whose device IDs
-  # are UUIDs.
+  # Whether the agent asks the kubelet which pod has which GPU, and has a holder pod keep a free GPU from the scheduler
+  # during a build. This needs a device plugin whose device IDs are UUIDs, or DRA, with which there is no holder pod.
   reserveGpus: true
   # The kubelet's root directory, where the agent finds the pod-resources socket.
   kubeletDirectory: /var/lib/kubelet
@@ -120,6 +120,13 @@ serving:
     enabled: false
     # The DeviceClass that the pods' ResourceClaims ask for.
     deviceClass: gpu.nvidia.com
+  sharing:
+    # How the cluster shares a GPU among the pods of models with `sharing`: `none`, `time-slicing`, or `dra`, which
+    # needs `serving.dra.enabled`. See docs/sharing.md.
+    mechanism: none
+    # With `time-slicing`, the extended resource that stands for one slice. A model's
+    # `acceleratorSelector.resourceName` overrides it.
+    gpuResource: nvidia.com/gpu.shared
   # Whether the pods of ONNX models get emptyDir volumes at `/tmp` and `/dev/shm`. Without them, `/tmp` is read-only,
   # `/dev/shm` has 64 MiB, and the GPU Operator's driver upgrade can delete the pods without its `deleteEmptyDir`
   # setting.

@@ -13,6 +13,7 @@ from enginefleet.api.schema import Json
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "charts/enginefleet"
 PRESETS = sorted((CHART / "presets").glob("*.yaml"))
+PLATFORM_PRESETS = [path for path in PRESETS if path.stem not in ("time-slicing", "dra-sharing")]
 NAMESPACE = "fleet"
 IMAGES = ("--set=operator.image=images.test/operator:1", "--set=runtimes.default.builderImage=images.test/builder:1")
 

@@ -9,6 +9,10 @@ from e2e.cluster.control_plane import api_server, create_crds
 from tests.chart.helm import NAMESPACE, PRESETS, ROOT, render, run
 
 EXAMPLES = ROOT / "examples"
+# The others configure other programs, and are no objects of the API.
+MANIFESTS = sorted(
+    path for path in EXAMPLES.rglob("*.yaml") if not path.name.endswith((".values.yaml", ".kubeadm.yaml"))
+)
 OTHER_BRANCHES = (
     "--set=serving.dra.enabled=true,agent.gpuAccess.privileged=false,monitoring.dashboard.enabled=true",
     "--set=engineStore.uri=s3://bucket/engines,engineStore.secretName=store,imagePullSecrets[0].name=pull",
@@ -40,7 +44,7 @@ def test_what_no_preset_turns_on(kubectl):
     assert_accepted(kubectl, render(*OTHER_BRANCHES))
 
 
-@pytest.mark.parametrize("example", sorted(EXAMPLES.rglob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("example", MANIFESTS, ids=lambda path: path.stem)
 def test_example(kubectl, example):
     assert_accepted(kubectl, list(yaml.safe_load_all(example.read_text())))
 

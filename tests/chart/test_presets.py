@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.chart.helm import CHART, PRESETS, ROOT, agent_pod, container, find, operator_pod, render
+from tests.chart.helm import CHART, PLATFORM_PRESETS, ROOT, agent_pod, container, find, operator_pod, render
 
 VISIBLE = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
 # The runtime class, the variables that reach the driver, and whether GPUs are reserved.
@@ -20,7 +20,7 @@ def rendered(preset):
     return render(f"--values={CHART}/presets/{preset}.yaml")
 
 
-@pytest.mark.parametrize("preset", [path.stem for path in PRESETS])
+@pytest.mark.parametrize("preset", [path.stem for path in PLATFORM_PRESETS])
 def test_agent_sees_gpus_without_taking_one(preset):
     pod = agent_pod(rendered(preset))
     agent = container(pod)

@@ -17,7 +17,17 @@ enginefleet.dev/role: operator
 {{ pick . "tritonImage" "tensorrtVersion" "tensorrtLlmVersion" "plugins" | toJson }}
 {{- end }}
 
+{{- define "enginefleet.checkSharing" -}}
+{{- $mechanism := toString (.sharing).mechanism }}
+{{- if and (eq $mechanism "dra") (not .dra.enabled) }}
+{{- fail "serving.sharing.mechanism=dra needs serving.dra.enabled=true. presets/dra-sharing.yaml sets both." }}
+{{- else if and (eq $mechanism "time-slicing") .dra.enabled }}
+{{- fail "serving.sharing.mechanism=time-slicing needs serving.dra.enabled=false, since the device plugin hands out the slices. With DRA, set the mechanism to dra." }}
+{{- end }}
+{{- end }}
+
 {{- define "enginefleet.settings" -}}
+{{- include "enginefleet.checkSharing" .Values.serving }}
 {{- $runtimes := dict }}
 {{- range $name, $runtime := .Values.runtimes }}
 {{- $_ := set $runtimes $name (include "enginefleet.runtime" $runtime | fromJson) }}

@@ -1,6 +1,5 @@
 {{- $agent := .Values.agent }}
 {{- $access := $agent.gpuAccess }}
-{{- $reserves := and $agent.reserveGpus (not .Values.serving.dra.enabled) }}
 {{- $mps := default dict .Values.mps }}
 {{- range $name, $runtime := .Values.runtimes }}
 ---
@@ -62,8 +61,11 @@ spec:
             - --cache-quota-mib={{ int $agent.cache.quotaMiB }}
             - --build-memory-base-mib={{ int (default 8192 $agent.buildMemoryBaseMiB) }}
             - --check-interval={{ int $agent.checkIntervalSeconds }}
-            {{- if $reserves }}
+            {{- if $agent.reserveGpus }}
             - --pod-resources-socket=/pod-resources/kubelet.sock
+            {{- end }}
+            {{- if $.Values.serving.dra.enabled }}
+            - --dra
             {{- end }}
             {{- with $.Values.engineStore.uri }}
             - {{ include "enginefleet.literal" (print "--engine-store=" .) }}
@@ -125,7 +127,7 @@ spec:
             {{- else }}
             - {name: shm, mountPath: /dev/shm}
             {{- end }}
-            {{- if $reserves }}
+            {{- if $agent.reserveGpus }}
             - {name: pod-resources, mountPath: /pod-resources, readOnly: true}
             {{- end }}
             {{- range $access.volumeMounts }}
@@ -152,7 +154,7 @@ spec:
         {{- else }}
         - {name: shm, emptyDir: {medium: Memory}}
         {{- end }}
-        {{- if $reserves }}
+        {{- if $agent.reserveGpus }}
         # The directory, not the socket, so that it survives a restart of the kubelet.
         - name: pod-resources
           hostPath: {path: {{ printf "%s/pod-resources" $agent.kubeletDirectory | quote }}, type: Directory}

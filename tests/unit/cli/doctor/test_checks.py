@@ -17,7 +17,7 @@ from enginefleet.cli.doctor.presets import fitting_preset
 from enginefleet.controller.settings import AccessSettings, DraSettings, MonitoringSettings
 from enginefleet.controller.views import GpuNodeView, Node, Pod
 from enginefleet.diagnosis import Reason
-from tests.chart.helm import CHART, PRESETS, agent_pod, render
+from tests.chart.helm import CHART, PLATFORM_PRESETS, agent_pod, render
 from tests.unit.controller.world import L4, RUNTIME, SETTINGS, TOO_OLD
 
 NOW = datetime(2026, 1, 1, tzinfo=UTC)
@@ -261,7 +261,7 @@ SIGNS = {
 }
 
 
-@pytest.mark.parametrize("path", PRESETS, ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PLATFORM_PRESETS, ids=lambda path: path.stem)
 def test_each_preset_is_named_where_it_fits_and_known_as_the_chart_has_it(path):
     preset, spec = fitting_preset(replace(SOUND, **SIGNS[path.stem])), agent_pod(render(f"--values={path}"))["spec"]
     assert preset.name == path.stem
