@@ -11,6 +11,7 @@ from enginefleet.api.waits import WaitReason
 from enginefleet.diagnosis import Reason
 from enginefleet.formats import FORMATS
 
+DRA_DRIVER = "gpu.nvidia.com"
 CONTEXT_BYTES = 1 << 30  # a CUDA context and the builder's kernels
 _IDLE_SHARE = 0.9
 _TRITON_CONTAINER = "triton"

@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from enginefleet.agent.allocation.choice import GpuAllocations, GpuContainer, TimeSlices
+from enginefleet.agent.allocation.choice import DRA_DRIVER, GpuAllocations, GpuContainer, TimeSlices
 from enginefleet.agent.allocation.podresources_pb2 import (
     AllocatableResourcesResponse,
     ContainerDevices,
@@ -24,7 +24,6 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 2  # the API has no watch
 _SLICED_POLL_SECONDS = 0.5  # a pod on a time-sliced GPU cannot start until the agent has reported it
 _GRACE_SECONDS = 15  # a kubelet restarts within this
-_DRA_DRIVER = "gpu.nvidia.com"
 _SLICE_MARK = "::"  # a time slice's ID is its GPU's UUID, this mark and a number
 
 
@@ -135,7 +134,7 @@ def _time_slices(offered: set[tuple[str, str]], given: set[tuple[str, str]]) -> 
 
 def _claimed_devices(claims: Iterable[DynamicResource]) -> set[str]:
     devices = (device for claim in claims for device in claim.claim_resources)
-    return {device.device_name for device in devices if device.driver_name == _DRA_DRIVER}
+    return {device.device_name for device in devices if device.driver_name == DRA_DRIVER}
 
 
 def _identified(devices: Iterable[str], uuids_by_device: Mapping[str, str]) -> set[str]:

@@ -15,6 +15,7 @@ from enginefleet.cli.explain.report import ModelReport, ReportEntry, print_repor
 from enginefleet.cli.explain.tenant_view import explain_classes, explain_own_nodes
 from enginefleet.cli.model_summary import notes_of, repository_rows, warnings_of
 from enginefleet.cli.output import echo_json, output_option
+from enginefleet.cli.validation.server.settings import installed_settings
 from enginefleet.controller.decide.rollout.suspension import settings_in_force
 from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
 from enginefleet.kube.client import ApiError, Kube
@@ -60,7 +61,8 @@ def _explain_nodes(
         raise click.ClickException(f"there is no node {only_node!r}")
     gpu_nodes = {raw["metadata"]["name"]: GpuNodeView.parse(raw) for raw in kube.list(GPU_NODE)}
     agents = [Pod.parse(raw) for raw in kube.list(POD, label_selector=f"{ROLE_LABEL}={Role.AGENT}")]
-    releases = wanted_releases(model, gpu_nodes.values())
+    settings = installed_settings(kube) if model.spec.shares_gpus else None
+    releases = wanted_releases(model, gpu_nodes.values(), settings.serving if settings else None)
     asleep = is_asleep(model.status.history)
     autoscaled = bool(settings_in_force(model).autoscaling and model.spec.replicas)
 

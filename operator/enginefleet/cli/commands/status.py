@@ -18,6 +18,7 @@ from enginefleet.cli.capacity_table import render_capacity
 from enginefleet.cli.cluster import read_model, with_cluster
 from enginefleet.cli.model_summary import notes_of, repository_rows, warnings_of
 from enginefleet.cli.output import echo_json, listed, output_option, table_console
+from enginefleet.cli.shared_gpu_table import shared_gpu_table
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import INFERENCE_MODEL
 
@@ -114,6 +115,8 @@ def _render_model(model: InferenceModel) -> list[RenderableType]:
     parts += [Text(line, "dim") for line in _verification_notes(model.status.gpu_classes)]
     if model.status.capacity:
         parts += render_capacity(model.status.capacity)
+    if model.status.shared_gpus:
+        parts.append(shared_gpu_table(model.status.shared_gpus))
     if rows := repository_rows(model.status):
         table = Table("MODEL", "BACKEND", "VERSIONS", "NOTE", box=None, pad_edge=False)
         for line in rows:

@@ -13,6 +13,7 @@ from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
 
 VENDOR = "nvidia.com/"
 PRESENT_LABEL, GKE_LABEL = "nvidia.com/gpu.present", "cloud.google.com/gke-accelerator"
+SHARING_STRATEGY_LABEL = "nvidia.com/gpu.sharing-strategy"
 _PCI_LABEL = "feature.node.kubernetes.io/pci-10de.present"
 
 
@@ -59,6 +60,7 @@ class ClusterState:
     gpu_nodes: Mapping[str, GpuNodeView] = field(default_factory=dict)
     runtime_classes: Sequence[str] = ()
     device_classes: Sequence[str] = ()
+    resource_slices: Sequence[Json] = ()
     gpu_operator: Json | None = None
     """The spec of the GPU Operator's ClusterPolicy, if that is installed."""
     current_definitions: Mapping[str, bool] = field(default_factory=dict)

@@ -22,6 +22,7 @@ _NAMESPACE = Kind("v1", "Namespace", "namespaces")
 _DAEMON_SET = Kind("apps/v1", "DaemonSet", "daemonsets")
 _RUNTIME_CLASS = Kind("node.k8s.io/v1", "RuntimeClass", "runtimeclasses")
 _DEVICE_CLASS = Kind("resource.k8s.io/v1", "DeviceClass", "deviceclasses")
+_RESOURCE_SLICE = Kind("resource.k8s.io/v1", "ResourceSlice", "resourceslices")
 _CLUSTER_POLICY = Kind("nvidia.com/v1", "ClusterPolicy", "clusterpolicies")
 _PROMETHEUS = Kind(_PROMETHEUS_API, "Prometheus", "prometheuses")
 _MONITORING = (
@@ -55,6 +56,7 @@ def gather(kube: Kube, planned_namespace: str) -> ClusterState:
         gpu_nodes={_name(raw): GpuNodeView.parse(raw) for raw in _if_served(kube, kinds.GPU_NODE)},
         runtime_classes=[*map(_name, kube.list(_RUNTIME_CLASS))],
         device_classes=[*map(_name, _if_served(kube, _DEVICE_CLASS))],
+        resource_slices=_if_served(kube, _RESOURCE_SLICE),
         gpu_operator=policies[0].get("spec", {}) if policies else None,
         current_definitions={_name(crd): is_current(crd) for crd in crds if crd},
         installation=installation,

@@ -15,7 +15,11 @@ class Preset:
 
     @property
     def flag(self) -> str:
-        return f"-f charts/enginefleet/presets/{self.name}.yaml"
+        return preset_flag(self.name)
+
+
+def preset_flag(name: str) -> str:
+    return f"-f charts/enginefleet/presets/{name}.yaml"
 
 
 def fitting_preset(cluster: ClusterState) -> Preset | None:

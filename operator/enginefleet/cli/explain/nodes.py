@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import Release
-from enginefleet.api.names import DEFAULT_GPU_RESOURCE, READY_LABEL_PREFIX, RUNTIME_LABEL
+from enginefleet.api.names import READY_LABEL_PREFIX, RUNTIME_LABEL
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
+from enginefleet.cli.validation.server.settings import assumed_serving
 from enginefleet.controller.decide.common.pod_problems import reported_problem
 from enginefleet.controller.decide.placement.eligibility import NodeEngine, engines_on
 from enginefleet.controller.decide.placement.scheduling import why_not_schedulable
+from enginefleet.controller.settings import ServingSettings
 from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
 
 
@@ -24,8 +26,16 @@ class Explanation:
     has_log: bool = False
 
 
-def wanted_releases(model: InferenceModel, gpu_nodes: Collection[GpuNodeView]) -> list[Release]:
-    """Returns the release that the spec asks for on its own runtime, then on each fallback runtime in use."""
+def wanted_releases(
+    model: InferenceModel, gpu_nodes: Collection[GpuNodeView], serving: ServingSettings | None = None
+) -> list[Release]:
+    """Returns the release that the spec asks for on its own runtime, then on each fallback runtime in use.
+
+    Without the chart's `serving` values, they are inferred from the model's earlier releases.
+    """
+    serving = serving or assumed_serving(model, [model])
+    is_sliced = model.spec.shares_gpus and serving.sharing.mechanism == "time-slicing"
+    resource = serving.sharing.gpu_resource if is_sliced else serving.gpu_resource
     status, deployed = model.status, model.status.history.deployed
     names = {model.spec.runtime: status.target_revision or (deployed.revision.name if deployed else "")}
     left = {entry.runtime: entry.revision for entry in status.gpu_classes if entry.runtime and entry.revision}
@@ -35,17 +45,19 @@ def wanted_releases(model: InferenceModel, gpu_nodes: Collection[GpuNodeView]) -
     return [
         Release(
             # Only an assignment shows how the chart's defaults complete the spec.
-            revision=assigned.get(name) or _unassigned_revision(model, name, runtime, reported, list(names)[:index]),
+            revision=assigned.get(name)
+            or _unassigned_revision(model, name, runtime, reported, list(names)[:index], resource),
             pod=model.spec.pod_settings(),
             drain_seconds=model.spec.rollout.drain_seconds,
-            dra=bool(deployed and deployed.dra),
+            dra=serving.dra.enabled,
+            sharing=model.spec.sharing if model.spec.shares_gpus else None,
         )
         for index, (runtime, name) in enumerate(names.items())
     ]
 
 
 def _unassigned_revision(
-    model: InferenceModel, name: str, runtime: str, reported: Mapping[str, Runtime], after: list[str]
+    model: InferenceModel, name: str, runtime: str, reported: Mapping[str, Runtime], after: list[str], resource: str
 ) -> Revision:
     """Builds a stand-in for a revision that no node is assigned yet, with only the fields that select GPUs."""
     spec, status = model.spec, model.status
@@ -59,7 +71,7 @@ def _unassigned_revision(
         # Without a target, the limits may be ones that the checkpoint contradicts.
         checkpoint=status.source.checkpoint if status.source and status.target_revision else None,
         engine=spec.build.engine_options(),
-        gpus=spec.accelerator_selector.gpu_filter(DEFAULT_GPU_RESOURCE),
+        gpus=spec.accelerator_selector.gpu_filter(resource),
     )
 
 
@@ -91,6 +103,8 @@ def explain_node(
         return Explanation(f"holds the engine, but offers no {release.gpu_resource}. Check its device plugin")
     if asleep:
         return Explanation("holds the engine, for when the model wakes")
+    if release.sharing:
+        return Explanation("holds the engine, but no pod was placed here. Pods fill shared GPUs by memory and load")
     if autoscaled:
         return Explanation("holds the engine, but autoscaling needs no pod here, or none of its GPUs is free")
     return Explanation("holds the engine, but no replica was placed here. Raise `replicas`, or free one of its GPUs")

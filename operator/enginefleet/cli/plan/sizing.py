@@ -16,6 +16,10 @@ from enginefleet.controller.decide.scaling.policy import HEADROOM
 from enginefleet.diagnosis import Reason
 from enginefleet.formats import FORMATS
 
+_WHOLE_GPUS = (
+    "The model shares GPUs, but this plan gives each pod a whole GPU. Beside busy neighbours, a pod holds less."
+)
+
 
 class PlannedPods(Usage):
     """The pods on one GPU class at one price."""
@@ -78,13 +82,14 @@ def plan_load(model: InferenceModel, rate: float, latency_ms: float, room: Mappi
         priced=known.priced or any(kind.price is not None for kind in room or ()),
         slowdown=known.slowdown,
         limited_to_cluster=room is not None,
+        notes=[_WHOLE_GPUS] if model.spec.shares_gpus else [],
     )
     if not any(capacities.values()):
         message = f"no GPU class answers within {figure(latency_ms)} ms, even when idle"
         return plan.replace(problem=Problem.of(Reason.TOO_SLOW_FOR_TARGET, message, Stage.SCALE))
     if held < rate:
         return plan.replace(problem=_why_too_few(supplies, rate, held, most))
-    return plan.replace(notes=list(_shortfalls(plan, rate, least)))
+    return plan.replace(notes=[*plan.notes, *_shortfalls(plan, rate, least)])
 
 
 def _supplies(

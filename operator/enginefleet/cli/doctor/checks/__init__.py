@@ -1,6 +1,6 @@
 """The checks of `enginefleet doctor`. Each is a pure function from the cluster's state to findings."""
 
-from enginefleet.cli.doctor.checks import access, gpus, installation, monitoring, platform
+from enginefleet.cli.doctor.checks import access, gpus, installation, monitoring, platform, sharing
 from enginefleet.cli.doctor.cluster_state import ClusterState
 from enginefleet.cli.doctor.finding import Finding
 
@@ -8,6 +8,7 @@ _CHECKS = (
     installation.versions,
     platform.preset,
     platform.device_plugin,
+    sharing.mechanisms,
     platform.runtime_class,
     platform.pod_security,
     installation.operator,

@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from enginefleet.cli.doctor.cluster_state import PRESENT_LABEL, VENDOR, ClusterState
+from enginefleet.cli.doctor.cluster_state import PRESENT_LABEL, SHARING_STRATEGY_LABEL, VENDOR, ClusterState
 from enginefleet.cli.doctor.finding import DoctorCheck, Finding, FindingLevel, counted
 from enginefleet.cli.doctor.presets import fitting_preset
 from enginefleet.cli.output import listed
 from enginefleet.controller.settings import ServingSettings
 
 _ENFORCE = "pod-security.kubernetes.io/enforce"
-_SHARING_LABEL = "nvidia.com/gpu.sharing-strategy"
 
 
 def preset(cluster: ClusterState) -> Iterator[Finding]:
@@ -70,10 +69,11 @@ def device_plugin(cluster: ClusterState) -> Iterator[Finding]:
             message = f"no GPU is offered to pods on {counted(len(without_gpus), 'GPU node')}"
             yield check.found(FindingLevel.WARNING if offered else FindingLevel.FAILED, message, remedy, without_gpus)
         if offered and serving.gpu_resource not in offered:
-            message = f"models ask for {serving.gpu_resource}, which no node offers"
+            are_slices = serving.sharing.mechanism == "time-slicing" and serving.sharing.gpu_resource in offered
+            message = f"models {'without `sharing` ' * are_slices}ask for {serving.gpu_resource}, which no node offers"
             remedy = f"Set the chart's serving.gpuResource to one of: {listed(sorted(offered))}."
-            yield check.found(FindingLevel.WARNING, message, remedy)
-    shared = [node.name for node in nodes if node.labels.get(_SHARING_LABEL) == "mps"]
+            yield check.found(FindingLevel.NOTE if are_slices else FindingLevel.WARNING, message, remedy)
+    shared = [node.name for node in nodes if node.labels.get(SHARING_STRATEGY_LABEL) == "mps"]
     if shared and not (installed and installed.settings.mps):
         level = FindingLevel.WARNING if installed else FindingLevel.NOTE
         yield check.found(level, "GPUs are shared through MPS", "Set the chart's mps.enabled to true.", shared)

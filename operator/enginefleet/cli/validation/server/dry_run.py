@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from enginefleet.api.model import InferenceModel, ModelSpec
 from enginefleet.api.model_status import History
+from enginefleet.api.problem import Problem
 from enginefleet.api.schema import Json
 from enginefleet.cli.validation.problem import ManifestProblem, invalid_spec
 from enginefleet.cli.validation.server import refusals
@@ -23,6 +24,7 @@ from enginefleet.controller.decide.rollout.target import choose_target
 from enginefleet.controller.reconcile.writer import FIELD_MANAGER
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views.policy import Limit, Quota
+from enginefleet.diagnosis import Reason
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import INFERENCE_MODEL, LIMIT_RANGE, POD, QUOTA
 
@@ -30,8 +32,8 @@ from enginefleet.kube.kinds import INFERENCE_MODEL, LIMIT_RANGE, POD, QUOTA
 _SUSPECTS = (
     *("priorityClassName", "runtimeClassName", "serviceAccountName", "imagePullSecrets", "secretName", "env"),
     *("affinity", "tolerations", "nodeSelector", "acceleratorSelector.resourceName", "build.llm.tensorParallelism"),
-    *("service.type", "service.annotations", "service.labels", "router.resources", "sourceResources", "resources"),
-    *("podAnnotations", "podLabels"),
+    *("sharing", "service.type", "service.annotations", "service.labels", "router.resources", "sourceResources"),
+    *("resources", "podAnnotations", "podLabels"),
 )
 # Admission refuses a pod that names one of these kinds of object while it does not exist.
 _REFERENCES = {
@@ -91,8 +93,7 @@ class ServerCheck:
         if settings := self._installed_settings:
             active = model.replace(spec=model.spec.replace(suspend=False))
             if problem := choose_target(active, History(), None, settings).problem:
-                field = "fallbackRuntimes" if f"runtime {model.spec.runtime!r}" not in problem.message else "runtime"
-                return [ManifestProblem(problem.reason, f"spec.{field}", problem.message)]
+                return [ManifestProblem(problem.reason, f"spec.{_field_at_fault(model, problem)}", problem.message)]
         ranges, quotas = (list(self._kube.list(kind, model.namespace)) for kind in (LIMIT_RANGE, QUOTA))
         builder = ObjectBuilder(
             settings or assumed_settings(self._kube, model),
@@ -102,6 +103,8 @@ class ServerCheck:
         problems = self._check_objects(self._without_own_references(model), builder, exists=bool(stored))
         if not (settings or problems):
             self._note(_ASSUMED)
+            if model.spec.shares_gpus:
+                self._note("whether the cluster is set up for `sharing` was not checked either")
         return problems
 
     def _dry_run_model(self, document: Json, stored: Json | None) -> Json:
@@ -181,6 +184,13 @@ class ServerCheck:
                 if is_cumulative:
                     rest, cause = smaller, refusal
         return None, error
+
+
+def _field_at_fault(model: InferenceModel, problem: Problem) -> str:
+    """Returns the field of the spec that asks for something that the chart's values lack."""
+    if problem.reason == Reason.SHARING_NOT_SET_UP:
+        return "sharing"
+    return "runtime" if f"runtime {model.spec.runtime!r}" in problem.message else "fallbackRuntimes"
 
 
 def _without(model: InferenceModel, field: str) -> InferenceModel | None:

@@ -1,6 +1,6 @@
 """The chart's settings, which shape the pods: read from the operator, or assumed where the user may not read them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from http import HTTPStatus
 
 from enginefleet.api.model import InferenceModel
@@ -8,7 +8,7 @@ from enginefleet.api.model_status import Release
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.spec.pod import Resources
 from enginefleet.cli.installed_operator import OPERATOR, operator_namespace, operator_settings
-from enginefleet.controller.settings import Settings
+from enginefleet.controller.settings import ServingSettings, Settings, SharingSettings
 from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import DEPLOYMENT, INFERENCE_MODEL
 
@@ -34,8 +34,8 @@ def assumed_settings(kube: Kube, model: InferenceModel) -> Settings:
     No status names the operator's or the router's image. All pods get the Triton image, so that a policy on registries
     does not refuse a made-up one.
     """
-    neighbours = map(InferenceModel.model_validate, kube.list(INFERENCE_MODEL, model.namespace))
-    release = _most_similar_release(model, [model, *neighbours])
+    models = [model, *map(InferenceModel.model_validate, kube.list(INFERENCE_MODEL, model.namespace))]
+    release = _most_similar_release(model, models)
     image = release.revision.runtime.triton_image if release else DEFAULT_TRITON_IMAGE
     is_openshift = any(group["name"] == "security.openshift.io" for group in kube.document("/apis")["groups"])
     return Settings.model_validate(
@@ -45,10 +45,22 @@ def assumed_settings(kube: Kube, model: InferenceModel) -> Settings:
             "runtimes": dict.fromkeys(model.spec.runtimes, Runtime(triton_image=image)),
             "assignedUserIds": release.platform.assigned_user_ids if release else is_openshift,
             "source": {"resources": DEFAULT_SOURCE_RESOURCES},
-            "serving": {"dra": {"enabled": release.dra}, "emptyDirs": release.platform.empty_dirs} if release else {},
+            "serving": assumed_serving(model, models),
             "router": {"image": image},
         }
     )
+
+
+def assumed_serving(model: InferenceModel, models: Sequence[InferenceModel]) -> ServingSettings:
+    """Returns the `serving` values that these models' releases show. Sharing is assumed to be set up."""
+    release = _most_similar_release(model, models)
+    sharing = SharingSettings(mechanism="dra" if release and release.dra else "time-slicing")
+    on_default = (other for other in models if not other.spec.accelerator_selector.resource_name)
+    shared = (found for other in on_default for found in other.status.history.releases if found.sharing)
+    if sliced := next((found for found in shared if not found.dra), None):
+        sharing = sharing.replace(gpu_resource=sliced.gpu_resource)
+    shown = {"dra": {"enabled": release.dra}, "emptyDirs": release.platform.empty_dirs} if release else {}
+    return ServingSettings.model_validate({**shown, "sharing": sharing})
 
 
 def _most_similar_release(model: InferenceModel, models: Iterable[InferenceModel]) -> Release | None:
