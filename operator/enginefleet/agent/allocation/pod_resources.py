@@ -24,6 +24,8 @@ logger = logging.getLogger(__name__)
 _POLL_SECONDS = 2  # the API has no watch
 _SLICED_POLL_SECONDS = 0.5  # a pod on a time-sliced GPU cannot start until the agent has reported it
 _GRACE_SECONDS = 15  # a kubelet restarts within this
+# The GPU Operator's DCGM claims every GPU with admin access, which the kubelet shows like any other claim.
+_MONITOR_CONTAINERS = ("nvidia-dcgm-ctr", "nvidia-dcgm-exporter-dra")
 _SLICE_MARK = "::"  # a time slice's ID is its GPU's UUID, this mark and a number
 
 
@@ -103,7 +105,7 @@ def _allocations(
             holder_pods += bool(gpus and container.name == HOLDER_CONTAINER and pod.name.startswith(holder_prefix))
             if container.name in (HOLDER_CONTAINER, PLACEHOLDER_CONTAINER):
                 held.update(gpus)
-            else:
+            elif container.name not in _MONITOR_CONTAINERS:
                 taken.update(gpus)
                 claimed.update(devices := _claimed_devices(container.dynamic_resources))
                 uuids = _uuids(gpus) | _identified(devices, uuids_by_device)

@@ -88,6 +88,15 @@ def test_gpus_of_holders_and_placeholders_are_free(kubelet):
     assert found.holder_pods == 1
 
 
+def test_the_gpu_operators_monitors_claim_every_gpu_and_use_none(kubelet):
+    kubelet.claim("exporter", "nvidia-dcgm-exporter-dra", "gpu-0")
+    kubelet.claim("engine", "nvidia-dcgm-ctr", "gpu-0")
+    kubelet.claim("trainer", "main", "gpu-1")
+    resources = PodResourcesClient(kubelet.socket, "ours-")
+    resources.identify_gpus({0: "GPU-a", 1: "GPU-b"})
+    assert resources.latest.serving == resources.latest.claimed == {"GPU-b"}
+
+
 def test_a_new_pod_wakes_the_agent(kubelet):
     woken, resources = threading.Event(), PodResourcesClient(kubelet.socket, "ours-")
     resources.follow(woken.set)
