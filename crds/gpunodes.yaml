@@ -1778,7 +1778,8 @@ spec:
                           description: The memory that its pods need at their largest shapes.
                           type: integer
                         loadPercent:
-                          description: How much of the GPU's time its models' requests need. Above 100, they queue.
+                          description: How much of the GPU's time its models' requests need, each in its busiest
+                            minute of the last ten.
                           type: integer
                         models:
                           description: The models that have a pod on it. A GpuNode names all, as `namespace/name`,

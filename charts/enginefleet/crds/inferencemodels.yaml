@@ -2061,7 +2061,8 @@ spec:
                       description: The memory that its pods need at their largest shapes.
                       type: integer
                     loadPercent:
-                      description: How much of the GPU's time its models' requests need. Above 100, they queue.
+                      description: How much of the GPU's time its models' requests need, each in its busiest minute
+                        of the last ten.
                       type: integer
                     models:
                       description: The models that have a pod on it. A GpuNode names all, as `namespace/name`, and
@@ -6580,7 +6581,7 @@ spec:
                         type: object
                     type: object
                   move:
-                    description: The last move off a busy shared GPU. No other begins while it is remembered.
+                    description: The last move of a pod to another shared GPU. No other begins while it is remembered.
                     properties:
                       pod:
                         description: The pod that leaves.
@@ -6590,7 +6591,7 @@ spec:
                         format: date-time
                         type: string
                       message:
-                        description: Why the pod moves, with the numbers.
+                        description: Why the pod moves.
                         type: string
                       outcome:
                         enum:

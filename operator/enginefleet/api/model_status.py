@@ -251,14 +251,14 @@ class Sleep(Schema):
 
 
 class Move(Schema):
-    """The replacement of a pod whose shared GPU is too busy."""
+    """The replacement of a pod whose shared GPU is too busy, or can be emptied."""
 
     pod: str
     """The pod that leaves."""
     since: datetime
     """When the move began."""
     message: str
-    """Why the pod moves, with the numbers."""
+    """Why the pod moves."""
     outcome: Literal["Replaced", "CalledOff"] | None = None
     """How the move ended. It is absent while the new pod starts."""
 
@@ -316,7 +316,7 @@ class History(Schema):
     scaling: ScalingRecord | None = None
     """The GPUs that were chosen for the pods, with `autoscaling` or `preferredClasses`."""
     move: Move | None = None
-    """The last move off a busy shared GPU. No other begins while it is remembered."""
+    """The last move of a pod to another shared GPU. No other begins while it is remembered."""
     settings: LiveSettings | None = None
     """The settings in force, which stay as they are while the model is suspended."""
     rotation: str = ""

@@ -22,7 +22,7 @@ class SharedGpuStatus(Schema):
     reserved_mib: int = Field(alias="reservedMiB")
     """The memory that its pods need at their largest shapes."""
     load_percent: int
-    """How much of the GPU's time its models' requests need. Above 100, they queue."""
+    """How much of the GPU's time its models' requests need, each in its busiest minute of the last ten."""
     models: list[str] = []
     """The models that have a pod on it. A GpuNode names all, as `namespace/name`, and a model's status only those of
     its own namespace."""

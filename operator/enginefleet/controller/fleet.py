@@ -3,6 +3,7 @@
 from bisect import bisect_left, insort
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import TypeVar
 
 from enginefleet.api.gpunode import AgentReport, Gpu
@@ -31,6 +32,18 @@ class Pool:
             yield from (names[(seed + step) % len(names)] for step in range(len(names)))
 
 
+class ShareState(Enum):
+    FIXED = auto()
+    MOVABLE = auto()
+    """The pod would move, to let its GPU come free."""
+    LEAVING = auto()
+    """The pod is being replaced on another GPU."""
+    EXPECTED = auto()
+    """The pod has no node yet, or does not exist yet."""
+    PROMISED = auto()
+    """Like EXPECTED, and room was made for it, which other models' pods must leave."""
+
+
 @dataclass(frozen=True, slots=True)
 class Share:
     """What a model's plan says of one of its pods that is on a shared GPU, or is expected there."""
@@ -39,14 +52,11 @@ class Share:
     model: str
     pod: str
     """The pod's name, which is empty until the pod is created."""
+    state: ShareState
+    gpu: Gpu
+    memory_mib: int
     load: float
     """The share of the GPU's time that it needs."""
-    is_leaving: bool = False
-    gpu: str = ""
-    memory_mib: int = 0
-    """The UUID and the memory, for a pod that is only expected."""
-    is_promised: bool = False
-    """Whether room was made for it, which other models' pods must leave."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from enginefleet.api.names import CLASS_LABEL_PREFIX, FULL_LABEL_PREFIX, READY_L
 from enginefleet.controller.decide.placement.shared.admission import shared_node
 from enginefleet.controller.decide.placement.shared.report import gpu_status, models_column, usage_column
 from enginefleet.controller.decide.placement.shared.room import SharedNode
+from enginefleet.controller.fleet import ShareState
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.idle_pods import build_holders
 from enginefleet.controller.snapshot import NodeSnapshot
@@ -98,7 +99,8 @@ def _full_labels(snapshot: NodeSnapshot) -> Iterator[str]:
     for required in snapshot.requirements:
         for release, need in required.needs.items():
             if node := in_use or shared_node(state, need):
-                promised = [s for s in node.expected if s.is_promised and (s.namespace, s.model) != required.model]
+                others = (share for share in node.expected if (share.namespace, share.model) != required.model)
+                promised = [share for share in others if share.state is ShareState.PROMISED]
                 if node.offers(need) and not node.with_expected(promised).gpus_with_room(need):
                     yield FULL_LABEL_PREFIX + release
 

@@ -137,10 +137,11 @@ class Agents:
             return engine | {"state": "Ready", "digest": "e" * 64}
         if not before and engine["revision"] in report.get("interfaces", {}):
             return engine | {"state": "Ready", "digest": "e" * 64}
+        if not self._has_room_to_verify(node, engine["revision"]):
+            waiting = {"state": "Waiting", "reason": "WaitingForGpuMemory", "message": "it does not fit"}
+            return before if before.get("reason") == waiting["reason"] else engine | waiting
+        before = {} if before.get("reason") == "WaitingForGpuMemory" else before
         if has_source and (order.get("compile") or any(map(self.opens, order.get("peers", [])))):
-            if not self._has_room_to_verify(node, engine["revision"]):
-                waiting = {"state": "Waiting", "reason": "WaitingForGpuMemory", "message": "it does not fit"}
-                return before if before.get("reason") == waiting["reason"] else engine | waiting
             self.compiled += [node] * order.get("compile", False)
             return engine | {"state": "Building"}
         return before or engine | {

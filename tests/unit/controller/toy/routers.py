@@ -39,7 +39,7 @@ class Routers:
         routes, pods = routes_of(router), self.pods_behind(router)
         model = router["metadata"]["labels"][MODEL_LABEL]
         self._holding -= {model} if pods else set()
-        if model in self._holding or self.traffic.steady.get(model):
+        if model in self._holding or any(self.traffic.steady_rates(model, 1)):
             self._used_at[model] = self.api.now
         kinds_of_line = [words[0] for words in routes]
         return RouterCounters(

@@ -33,7 +33,7 @@ class SharingCluster(Cluster):
 
     def set_load(self, name, load):
         """Sends the model the requests that keep `load` GPUs busy."""
-        self.traffic.steady[name] = round(load / PASS_SECONDS)
+        self.traffic.keep_steady(name, round(load / PASS_SECONDS))
 
     def until_stable(self, *models):
         def is_stable(status):

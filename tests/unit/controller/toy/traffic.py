@@ -25,9 +25,19 @@ class Traffic:
         self.api, self.pass_seconds, self._random = api, {}, random.Random(0)
         self.size = lambda _random: 1
         """Returns how many times as long as the verified shape a request takes."""
-        self.steady = {}
-        """By model, requests a second that are only counted, which is far cheaper than playing them."""
+        self._steady = defaultdict(lambda: [(-math.inf, 0)])
         self._models, self._counting_since = defaultdict(_Model), {}
+
+    def keep_steady(self, name, rate):
+        """From now on the model gets `rate` requests a second. They are only counted, which is far cheaper."""
+        self._steady[name].insert(0, (self.api.now, rate))
+
+    def steady_rates(self, name, seconds):
+        """Returns the steady rate of each of the last seconds, the latest first."""
+        rates = []
+        for since, rate in self._steady[name]:
+            rates += [rate] * int(min(self.api.now - since, seconds) - len(rates))
+        return rates
 
     def tally(self, name):
         return self._models[name].tally
@@ -67,13 +77,13 @@ class Traffic:
         selector = f"{MODEL_LABEL} in ({name}),{ROLE_LABEL} in (router)"
         first = next(filter(is_ready, self.api.list(kinds.POD, metadata["namespace"], label_selector=selector)), None)
         has_clients = first and first["metadata"]["uid"] == metadata["uid"]
-        model, steady = (self._models[name], self.steady.get(name, 0)) if has_clients else (_Model(), 0)
+        model, steady = (self._models[name], self.steady_rates(name, seen)) if has_clients else (_Model(), [0] * seen)
         seconds = range(now - min(int(span), seen), now)
         pod_seconds = sum((model.pods.get(second, Counter()) for second in seconds), Counter())
         answers = [answer for second in seconds for answer in model.answers.get(second, ())]
         model.reported = sum(model.arrivals[now - age] for age in range(1, 5)) / 4
         return RouterLoad(
-            arrivals=[model.arrivals[now - 1 - age] + steady for age in range(seen)],
+            arrivals=[model.arrivals.get(now - 1 - age, 0) + rate for age, rate in enumerate(steady)],
             span_seconds=span,
             queued=len(model.waiting),
             classes={

@@ -32,8 +32,8 @@ class Workload:
     is_asleep: bool = False
     withdrawn: Collection[str] = ()
     """The release labels of former canaries, whose pods get no requests."""
-    is_moving: bool = False
-    """Whether one of the wanted pods is there only to replace one on a busy GPU."""
+    moving_pod: str | None = None
+    """The pod that is being replaced on another shared GPU. Its replacement is one of the wanted pods."""
     is_on_shared_gpus: bool = False
     pod_load: float = 0
     """On shared GPUs, the share of its GPU's time that each pod needs."""
@@ -47,7 +47,15 @@ class Workload:
         return cls(model, pods, deployments, context, wanted_replicas)
 
     def with_history(self, history: History) -> "Workload":
-        return replace(self, is_asleep=is_asleep(history), withdrawn=history.withdrawn, is_moving=history.is_moving)
+        moving = history.move.pod if history.move and history.is_moving else None
+        return replace(self, is_asleep=is_asleep(history), withdrawn=history.withdrawn, moving_pod=moving)
+
+    def moving(self, pod: str) -> "Workload":
+        return replace(self, moving_pod=pod)
+
+    @property
+    def is_moving(self) -> bool:
+        return self.moving_pod is not None
 
     @property
     def replicas(self) -> int:

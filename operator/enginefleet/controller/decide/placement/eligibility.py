@@ -68,6 +68,8 @@ class EligibleNode:
     need: MemoryNeed
     shared: SharedNode | None
     """The node's GPUs, if a pod of the release would share one."""
+    is_crowded: bool
+    """Whether its shared GPUs are too full to verify an engine that it lacks."""
 
     @property
     def name(self) -> str:
@@ -116,15 +118,18 @@ def eligible_node(fleet: Fleet, name: str, release: Release, need: MemoryNeed | 
     need, state = need or MemoryNeed.of_release(release), fleet.state_of(name)
     if shared := shared_node(state, need) if state else None:
         free = shared.room_for(need) if release.dra else min(free, shared.room_for(need))
+    lacks_engine = any(not (e.skipped or e.is_ready or (e.report and e.report.state.is_at_work)) for e in engines)
+    is_crowded = shared is not None and lacks_engine and not shared.can_verify(need)
     return EligibleNode(
         node=node,
         gpu_node=fleet.gpu_nodes[name],
         agent=agent,
         agent_is_up=revision.runtime_name in fleet.agents_up(name) and agent.protocol_version == PROTOCOL_VERSION,
         engines=engines,
-        free_slots=max(free, 0) // revision.gpus_per_pod if node.schedulable and usable else 0,
+        free_slots=max(free, 0) // revision.gpus_per_pod if node.schedulable and usable and not is_crowded else 0,
         need=need,
         shared=shared,
+        is_crowded=is_crowded,
     )
 
 

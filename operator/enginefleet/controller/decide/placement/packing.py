@@ -36,7 +36,7 @@ class Packer:
         self._model = workload.model.namespace, workload.model.short_name
         doomed = {engine.gpu_class for node in nodes for engine in node.wanted if engine.is_doomed}
         self._nodes: dict[str, tuple[EligibleNode, SharedNode]] = {}
-        self._chosen_before = set()
+        self._chosen_before, self._moving_pod = set(), workload.moving_pod
         for node in nodes:
             is_hopeless = is_blocked(node) or any(e.gpu_class in doomed and not e.is_ready for e in node.wanted)
             if node.shared and node.free_slots and node.is_promising and not is_hopeless:
@@ -50,6 +50,7 @@ class Packer:
             for node, shared in self._nodes.values()
             if is_allowed(node)
             for gpu in shared.gpus_with_room(node.need)
+            if not any(other.pod == self._moving_pod for other in gpu.occupants)
         )
         return min(spots, key=self._rank, default=None)
 
@@ -82,7 +83,8 @@ class Packer:
             preferred.index(gpu.gpu.gpu_class) if gpu.gpu.gpu_class in preferred else len(preferred),
             spot.node.name not in self._chosen_before,  # it may be copying the engine already
             bool(gpu.foreign_mib),
-            not gpu.occupants,
+            all(other.is_leaving for other in gpu.occupants),
+            any(other.is_leaving for other in gpu.occupants),  # it may be being emptied
             not any(other.occupants for other in self._nodes[spot.node.name][1].gpus),
             -fill if gpu.occupants else 0,
             not all(engine.is_ready for engine in spot.node.wanted),

@@ -69,6 +69,8 @@ def place(release: Release, snapshot: ModelSnapshot, history: History, workload:
         else 0
     )
     chooser.take(islice(chooser.candidates(chooser.pools), max(stuck, staying, not chooser.promising)))
+    if not chooser.promising:  # its agent then says what the engine waits for
+        chooser.take(islice(chooser.candidates(chooser.pools, may_be_crowded=True), 1))
     return Placement(
         release,
         chooser.by_name(),
@@ -202,7 +204,7 @@ class _NodeChooser:
     def take_best_shared(self, pods: int, workload: Workload) -> None:
         """Takes the nodes of the best shared GPUs for these pods."""
         # A node that is dropped forgets why it cannot verify the engine, and would be chosen again.
-        self.take(filter(is_blocked, self._holding_model))
+        self.take(node for node in self._holding_model if is_blocked(node) and not node.is_crowded)
         packer = Packer(self._release, self.nodes_to_pack(), workload)
         for _ in range(pods):
             if spot := packer.best():
@@ -235,14 +237,17 @@ class _NodeChooser:
                 return True
         return False
 
-    def candidates(self, pools: list[PoolKey], *, only_free: bool = False) -> Iterator[EligibleNode]:
+    def candidates(
+        self, pools: list[PoolKey], *, only_free: bool = False, may_be_crowded: bool = False
+    ) -> Iterator[EligibleNode]:
         """Yields the promising nodes not yet taken: those that hold the model, and then one of each class in turn."""
         holding = (node for node in self._holding_model if any(_has_class(node, key) for key in pools))
         others = chain.from_iterable(zip_longest(*(self._from_pool(key, only_free) for key in pools)))
         seen = set()
         for node in chain(holding, others):
             is_new = node and node.name not in self.nodes and node.name not in seen
-            if node and is_new and node.is_promising and (node.free_slots or not only_free):
+            has_room = node and (node.free_slots or not only_free) and (may_be_crowded or not node.is_crowded)
+            if node and is_new and has_room and node.is_promising:
                 seen.add(node.name)
                 yield node
 

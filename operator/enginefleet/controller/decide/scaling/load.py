@@ -19,13 +19,15 @@ def present_rate(arrivals: Sequence[int], span: int, queued: int = 0) -> float:
     )
 
 
+def highest_mean(arrivals: Sequence[int], span: int) -> float:
+    """Returns the highest mean of any `span` seconds, or of all if there are fewer."""
+    return _most_within([0, *accumulate(arrivals)], span := max(min(span, len(arrivals)), 1)) / span
+
+
 def peak_rate(arrivals: Sequence[int], span: int) -> float:
     """Returns the highest mean of any `span` seconds, or the rate of the highest burst."""
     totals, span = [0, *accumulate(arrivals)], max(min(span, len(arrivals)), 1)
-    most = {
-        n: max((later - earlier for earlier, later in zip(totals, totals[n:], strict=False)), default=0)
-        for n in (*_shorter(span), span)
-    }
+    most = {n: _most_within(totals, n) for n in (*_shorter(span), span)}
     steady = most[span] / span
     return max([steady, *(count / n for n, count in most.items() if _is_burst(count, n, steady))])
 
@@ -41,6 +43,10 @@ def with_memory(peak: float, outgrown: float, span: int) -> float:
 def with_backlog(rate: float, queued: int, capacity: float, start_seconds: float) -> float:
     """Adds the rate that clears the queue that waits once new pods are ready, in twice their start's time."""
     return min(rate + (max(rate - capacity, 0) + queued / start_seconds) / 2, 2 * rate)
+
+
+def _most_within(totals: Sequence[int], seconds: int) -> int:
+    return max((later - earlier for earlier, later in zip(totals, totals[seconds:], strict=False)), default=0)
 
 
 def _shorter(span: int) -> Iterator[int]:

@@ -1,1 +1,1 @@
-"""Decides where the pods of a model that shares GPUs go, and when one moves off a busy GPU."""
+"""Decides where the pods of a model that shares GPUs go, and when one moves to another."""

@@ -1,19 +1,20 @@
-"""Moves a pod off a shared GPU that has become too busy. Its replacement serves before it stops."""
+"""Moves a pod off a shared GPU that is too busy, or that can be emptied. Its replacement serves before it stops."""
 
+from collections.abc import Iterator
 from datetime import timedelta
 
-from enginefleet.api.model_status import History, Move
+from enginefleet.api.model_status import History, Move, Release
 from enginefleet.api.phases import Phase, phase_of
 from enginefleet.controller.decide.common.pod_problems import is_unschedulable
 from enginefleet.controller.decide.common.workload import Workload
-from enginefleet.controller.decide.placement.packing import Packer
+from enginefleet.controller.decide.placement.packing import Packer, Spot
 from enginefleet.controller.decide.placement.selection import nodes_to_pack
-from enginefleet.controller.decide.placement.shared.admission import shared_node
-from enginefleet.controller.decide.placement.shared.room import LEAST_LOAD
+from enginefleet.controller.decide.placement.shared.room import LEAST_LOAD, LOAD_WINDOW
 from enginefleet.controller.decide.scaling.preference import may_move
 from enginefleet.controller.decide.scaling.quota import pods_within_quota
+from enginefleet.controller.decide.sharing.consolidation import can_be_emptied
+from enginefleet.controller.fleet import Share, ShareState
 from enginefleet.controller.snapshot import ModelSnapshot
-from enginefleet.controller.views.memory_need import MemoryNeed
 
 _TOO_BUSY = 0.9  # above FULL_LOAD, so that a GPU that has just been filled stays as it is
 _GIVEN_UP_AFTER = timedelta(minutes=5)
@@ -35,24 +36,49 @@ def plan_move(history: History, workload: Workload, snapshot: ModelSnapshot) -> 
     return history
 
 
+def may_be_consolidated(history: History, workload: Workload) -> bool:
+    """Whether the pods' load is known, and they could run on any node with their class of GPU."""
+    release, now = history.deployed, workload.context.now
+    if not (release and release.sharing and may_move(history, workload)) or history.move:
+        return False
+    is_settled = all(pod.ready_at and now - pod.ready_at >= LOAD_WINDOW for pod in workload.live)
+    return is_settled and not (release.pod.node_selector or release.pod.affinity)
+
+
 def _next_move(history: History, workload: Workload, snapshot: ModelSnapshot) -> Move | None:
-    """Starts a move if a pod is busy beside busy neighbours, and another GPU has room for its memory and its load."""
-    release, load = history.deployed, workload.pod_load
-    if not (release and release.sharing and load >= LEAST_LOAD and may_move(history, workload)):
+    release, now, shares = history.deployed, workload.context.now, snapshot.fleet.shares
+    if not (release and release.sharing and may_move(history, workload)):
         return None
-    crowded = [
-        (gpu.load - own.load + load, pod.name)
-        for pod in workload.available
-        if (state := snapshot.fleet.state_of(pod.node)) and (node := shared_node(state, MemoryNeed.of_pod(pod)))
-        for gpu in node.gpus_of(pod.metadata.namespace, pod.name)
-        for own in gpu.occupants
-        if own.pod == pod.name and gpu.load - own.load >= LEAST_LOAD
-    ]
-    total, pod = max(crowded, default=(0, ""))
-    if total <= _TOO_BUSY:
-        return None
-    spots = (Packer(part, nodes_to_pack(part, snapshot, workload), workload).best() for part in release.parts)
-    if not (any(spot and not spot.is_busy for spot in spots) and pods_within_quota(workload, 1)):
-        return None
-    message = f"the pod {pod} moves, since its GPU's load is {total:.0%}, of which {load:.0%} is its own"
-    return Move(pod=pod, since=workload.context.now, message=message)
+    move = None
+    own = list(_own_shares(workload, snapshot))
+    crowded = ((_neighbours_load(node, share, snapshot), share.pod) for node, share in own)
+    others, pod = max(crowded, default=(0.0, ""))
+    if min(others, load := workload.pod_load) >= LEAST_LOAD and others + load > _TOO_BUSY:
+        if any(not spot.is_busy for spot in _spots(release, pod, workload, snapshot)):
+            why = f"its GPU's load is {others + load:.0%}, of which {load:.0%} is its own"
+            move = Move(pod=pod, since=now, message=f"the pod {pod} moves, since {why}")
+    elif may_be_consolidated(history, workload):
+        emptied = (s.pod for node, s in own if can_be_emptied(node, s.gpu.uuid if release.dra else None, shares))
+        pod = next(emptied, "")
+        if pod and any(spot.gpu.occupants and not spot.is_busy for spot in _spots(release, pod, workload, snapshot)):
+            move = Move(pod=pod, since=now, message=f"the pod {pod} moves to a fuller GPU, so that its own comes free")
+    return move if move and pods_within_quota(workload, 1) else None
+
+
+def _own_shares(workload: Workload, snapshot: ModelSnapshot) -> Iterator[tuple[str, Share]]:
+    for pod in workload.available:
+        on_node = snapshot.fleet.shares.get(pod.node, ())
+        yield from ((pod.node, s) for s in on_node if (s.namespace, s.pod) == (pod.metadata.namespace, pod.name))
+
+
+def _neighbours_load(node: str, own: Share, snapshot: ModelSnapshot) -> float:
+    beside = (share for share in snapshot.fleet.shares[node] if share is not own and share.gpu.uuid == own.gpu.uuid)
+    return sum(share.load for share in beside if share.state is not ShareState.LEAVING)
+
+
+def _spots(release: Release, pod: str, workload: Workload, snapshot: ModelSnapshot) -> Iterator[Spot]:
+    """Yields where the pod's replacement would go, for each of the release's runtimes."""
+    moving = workload.moving(pod)
+    for part in release.parts:
+        if spot := Packer(part, nodes_to_pack(part, snapshot, moving), moving).best():
+            yield spot

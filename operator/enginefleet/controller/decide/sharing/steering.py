@@ -15,8 +15,10 @@ from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.eligibility import EligibleNode
 from enginefleet.controller.decide.placement.packing import Packer, Spot
 from enginefleet.controller.decide.placement.scheduling import could_ever_fit
+from enginefleet.controller.decide.placement.shared.room import SharedGpu
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.fleet import Share
+from enginefleet.controller.decide.sharing.moves import may_be_consolidated
+from enginefleet.controller.fleet import Share, ShareState
 from enginefleet.controller.manifests.serving import TEMPLATE_VERSION
 from enginefleet.controller.views import Pod
 
@@ -61,11 +63,13 @@ class _Steerer:
 
     def note_placed(self, placement: Placement) -> None:
         context, move = self._workload.context, self._history.move
+        leaving = move.pod if move and move.outcome != "CalledOff" else None
+        usual = ShareState.MOVABLE if may_be_consolidated(self._history, self._workload) else ShareState.FIXED
         for pod in self._workload.of(placement.release).placed:
             if not ((node := placement.nodes.get(pod.node)) and node.shared):
                 continue
-            is_leaving = move is not None and move.pod == pod.name and move.outcome != "CalledOff"
-            self.result.shares[pod.node].append(Share(*self._model, pod.name, self._workload.pod_load, is_leaving))
+            for gpu in node.shared.gpus_of(pod.metadata.namespace, pod.name):
+                self._note(pod.name, ShareState.LEAVING if pod.name == leaving else usual, node, gpu)
             if pod.metadata.uid in node.shared.waiting:
                 context.run_again_in(_POLL_INTERVAL)
                 self.result.unadmitted.append(pod)
@@ -128,18 +132,16 @@ class _Steerer:
         if (node := placement.nodes.get(name)) and node.shared:
             gpus = [gpu for gpu in node.shared.gpus if gpu.resource == node.need.resource]
             gpu = max(gpus, key=lambda gpu: sum(other.memory_mib for other in gpu.occupants if other.is_leaving))
-            mib = node.shared.mib_on(gpu, node.need)
-            self.result.shares[name].append(
-                Share(
-                    *self._model, pod.name, self._workload.pod_load, gpu=gpu.gpu.uuid, memory_mib=mib, is_promised=True
-                )
-            )
+            self._note(pod.name, ShareState.PROMISED, node, gpu)
 
     def _expect(self, pod: str, spot: Spot | None, packer: Packer, placement: Placement) -> None:
         if not spot:
             return
         packer.take(spot)
-        share = Share(*self._model, pod, self._workload.pod_load, gpu=spot.gpu.gpu.uuid, memory_mib=spot.memory_mib)
-        self.result.shares[spot.node.name].append(share)
+        self._note(pod, ShareState.EXPECTED, spot.node, spot.gpu)
         if len(spot.node.agent.gpus) > 1:
-            self.result.preferred_gpus[placement.release.id].append(share.gpu)
+            self.result.preferred_gpus[placement.release.id].append(spot.gpu.gpu.uuid)
+
+    def _note(self, pod: str, state: ShareState, node: EligibleNode, gpu: SharedGpu) -> None:
+        mib, load = node.need.mib_on(gpu.gpu, node.gpu_node), self._workload.pod_load
+        self.result.shares[node.name].append(Share(*self._model, pod, state, gpu.gpu, mib, load))

@@ -12,6 +12,7 @@ from enginefleet.api.revision import Revision
 from enginefleet.api.spec.router import WORK_SECONDS
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.class_status import class_statuses
+from enginefleet.controller.decide.placement.shared.room import LOAD_WINDOW
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.traffic.routers import Routers
 from enginefleet.controller.decide.traffic.sequences import sequences_of
@@ -24,7 +25,7 @@ from enginefleet.formats import FORMATS
 _WRITTEN_ANNOTATION = f"{GROUP}/routes-written"
 _DELIVERY_TIME = timedelta(seconds=3)
 _MIN_REQUEST_LIMIT = 4
-_RATE_ALONE = LoadWatch(60, 60, 3600, WORK_SECONDS, is_for_first_token=False)
+_RATE_ALONE = LoadWatch(int(LOAD_WINDOW.total_seconds()), 60, 3600, WORK_SECONDS, is_for_first_token=False)
 
 
 def routing_of(

@@ -29,7 +29,33 @@ def test_one_of_two_models_that_become_busy_moves_and_neither_loses_a_replica(me
     assert sorted(len({*models} - {"idle"}) for models in cluster.layout().values()) == [1, 1]
     assert cluster.fewest_serving == {"m": 1, "other": 1, "idle": 1}
     (message,) = cluster.events("Moved")
-    assert "its GPU's load is 120%, of which 60% is its own" in message
+    assert "moves, since its GPU's load is" in message
+
+
+@by_each_mechanism
+def test_models_come_together_again_once_they_have_been_quiet_for_ten_minutes(mechanism):
+    cluster = together(mechanism, {"a": [GPU], "b": [GPU]}, "m", "other")
+    for load, seconds, gpus in ((0.6, 900, 2), (0.1, 500, 2), (0.1, 400, 1), (0.1, 2000, 1)):
+        cluster.set_load("m", load)
+        cluster.set_load("other", load)
+        cluster.run(seconds)
+        assert len(cluster.layout()) == gpus
+    assert len(cluster.events("Moved")) == 2
+    assert cluster.fewest_serving == {"m": 1, "other": 1}
+
+
+@by_each_mechanism
+@pytest.mark.parametrize(("spec", "gpus"), [({}, 1), ({"suspend": True}, 2)])
+def test_a_gpu_is_emptied_only_if_all_its_pods_can_leave(mechanism, spec, gpus):
+    cluster = SharingCluster(mechanism, {"a": [GPU], "b": [GPU]})
+    for name, mib in {"stays": 12000, "goes": 11500, "m": 2000, "other": 2000}.items():
+        cluster.add(name, mib)
+        cluster.until_stable(name)
+    cluster.delete("goes")
+    cluster.edit(**spec)
+    cluster.run(1500)
+    assert len(cluster.layout()) == gpus
+    assert len(cluster.events("Moved")) == 2 * (gpus == 1)
 
 
 @by_each_mechanism

@@ -28,6 +28,22 @@ def test_models_that_come_together_fill_one_gpu_before_the_next(mechanism):
     assert sorted(cluster.reserved_mib().values()) == [21000, 21000]
 
 
+@by_each_mechanism
+def test_a_full_node_is_no_spare_and_a_model_that_no_node_can_verify_says_so(mechanism):
+    cluster = serving(mechanism, nodes(2), large=23000)
+    cluster.add("m", 2000)
+    cluster.until_stable("m")
+    assert [entry.state for entry in cluster.status().gpu_classes] == ["Ready"]
+    cluster.add("late", 22500)
+    cluster.run(60)
+    assert cluster.status("late").waiting.reason == "WaitingForGpuMemory"
+    version = cluster.api.version
+    cluster.run(100)
+    assert cluster.api.version == version
+    cluster.delete("m")
+    cluster.until_stable("late")
+
+
 def test_with_dra_the_other_gpus_of_a_node_stay_whole():
     cluster = serving("dra", nodes(2, gpus=2), a=2000, b=2000, c=2000)
     assert [*cluster.layout().values()] == [["a", "b", "c"]]

@@ -12,7 +12,7 @@ from enginefleet.api.gpunode import AdmittedPod, Gpu, GpuUse
 from enginefleet.api.names import RELEASE_LABEL, SHARING_LABEL
 from enginefleet.controller.decide.placement.scheduling import gpus_behind
 from enginefleet.controller.decide.placement.shared.room import Occupant, SharedGpu, SharedNode
-from enginefleet.controller.fleet import NodeState
+from enginefleet.controller.fleet import NodeState, ShareState
 from enginefleet.controller.views import Pod
 from enginefleet.controller.views.memory_need import MemoryNeed
 
@@ -62,7 +62,8 @@ class _Accounts:
             replace(gpu, taken_slices=found.taken_slices - len(ours & {*found.pods}), foreign_mib=found.used_mib)
             for gpu, found in ((gpu, use.get(gpu.gpu.uuid, GpuUse())) for gpu in gpus)
         ]
-        expected = [share for share in state.shares if share.gpu and f"{share.namespace}/{share.pod}" not in ours]
+        to_come = (share for share in state.shares if share.state in (ShareState.EXPECTED, ShareState.PROMISED))
+        expected = [share for share in to_come if f"{share.namespace}/{share.pod}" not in ours]
         self._node = SharedNode(state.gpu_node, without_ours, state.agents_up, expected)
 
     def with_pods(self, pods: Sequence[Pod]) -> SharedNode:
@@ -114,7 +115,7 @@ class _Accounts:
             memory_mib,
             release=pod.metadata.labels.get(RELEASE_LABEL, ""),
             load=share.load if share else 0,
-            is_leaving=not pod.is_live or bool(share and share.is_leaving),
+            is_leaving=not pod.is_live or bool(share and share.state is ShareState.LEAVING),
         )
         self._node = self._node.with_occupant([gpu.gpu.uuid for gpu in gpus], occupant)
 

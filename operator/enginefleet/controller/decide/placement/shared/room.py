@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from typing import Self
 
 from enginefleet.api.gpunode import AdmittedPod, Gpu
@@ -12,6 +13,10 @@ from enginefleet.controller.views.memory_need import MemoryNeed, usable_mib
 
 FULL_LOAD = 0.8
 """The load up to which a GPU is filled. Nearer to 1, requests wait long for their turn."""
+VERIFICATION_MIB = 1536
+"""The least room in which an agent verifies an engine beside the pods."""
+LOAD_WINDOW = timedelta(minutes=10)
+"""A model's load is that of its busiest minute in this time, so that a pause moves no pod."""
 LEAST_LOAD = 0.05
 """Below this load, a pod hardly delays its neighbours."""
 
@@ -110,6 +115,9 @@ class SharedNode:
         level = min((end + 1 for gpu, end in ends if end < gpu.slices), default=math.inf)
         return int(sum(max(min(end, level) - gpu.taken_slices, 0) for gpu, end in ends))
 
+    def can_verify(self, need: MemoryNeed) -> bool:
+        return any(gpu.has_room(max(self.mib_on(gpu, need), VERIFICATION_MIB)) for gpu in self.gpus)
+
     def with_occupant(self, uuids: Collection[str], occupant: Occupant) -> Self:
         return replace(self, gpus=[gpu.with_occupant(occupant) if gpu.gpu.uuid in uuids else gpu for gpu in self.gpus])
 
@@ -117,7 +125,7 @@ class SharedNode:
         node = self
         for share in shares:
             occupant = Occupant(share.namespace, share.model, share.pod, share.memory_mib, load=share.load)
-            node = node.with_occupant([share.gpu], occupant)
+            node = node.with_occupant([share.gpu.uuid], occupant)
         return node
 
     def gpus_of(self, namespace: str, pod: str) -> list[SharedGpu]:

@@ -60,7 +60,7 @@ def test_no_gpu_is_taken_from_another_namespace_a_model_that_never_sleeps_or_one
     cluster.edit("stranger", "others", **HOUR)
     cluster.edit("always")
     cluster.edit("used", **HOUR)
-    cluster.traffic.steady["used"] = 1
+    cluster.traffic.keep_steady("used", 1)
     cluster.run(100)
     cluster.request()
     cluster.run(100)
