@@ -5,6 +5,7 @@ import pytest
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.agents import agent_name
+from tests.unit.controller.toy.gpus import SLICE
 from tests.unit.controller.toy.sharing import GPU, SharingCluster
 
 
@@ -57,6 +58,46 @@ def test_memory_is_free_only_once_a_stopping_pod_has_gone():
     assert start(cluster, "new") == []
     cluster.run(60)
     assert cluster.serving("new")
+
+
+def test_a_waiting_pod_does_not_start_while_the_device_plugin_restarts():
+    cluster = sliced(1, a=15000, b=15000)
+    for name in "ab":
+        cluster.edit(name, replicas=1)
+    cluster.run(1)
+    node = cluster.api.get(kinds.NODE, "", "n")
+    cluster.api.change(kinds.NODE, node, {"status": {"allocatable": {DEFAULT_GPU_RESOURCE: "0"}}})
+    cluster.run(20)
+    cluster.api.change(kinds.NODE, node, {"status": node["status"]})
+    cluster.run(20)
+    assert [*map(len, cluster.layout().values())] == [1]
+
+
+def test_an_admission_holds_only_for_the_gpu_that_it_was_made_for(monkeypatch):
+    cluster = sliced(2, a=15000, b=15000, small=1000)
+    start(cluster, "a", "small")
+    (full,) = (uuid for uuid, models in cluster.layout().items() if models == ["a"])
+    (other,) = cluster.layout().keys() - {full}
+    with monkeypatch.context() as patch:
+        patch.setattr(cluster.gpus._random, "choice", lambda _uuids: full)
+        cluster.edit("b", replicas=1)
+        cluster.settle()
+    gpu_node, name = cluster.api.get(kinds.GPU_NODE, "", "n"), cluster.pods("b")[0]["metadata"]["name"]
+    mistaken = {"namespace": "team", "name": name, "revision": "", "gpus": [other], "memoryMiB": 15000}
+    cluster.api.change(kinds.GPU_NODE, gpu_node, {"spec": {"admitted": [*gpu_node["spec"]["admitted"], mistaken]}})
+    cluster.run(60)
+    assert sorted(cluster.layout().values()) == [["a"], ["b", "small"]]
+
+
+def test_a_pod_from_before_the_node_was_sliced_keeps_its_memory():
+    cluster = sliced(1, old=15000)
+    start(cluster, "old")
+    cluster.gpus.slices["n"] = SLICE, 24
+    node = cluster.api.get(kinds.NODE, "", "n")
+    cluster.api.change(kinds.NODE, node, {"status": {"allocatable": {DEFAULT_GPU_RESOURCE: "0", SLICE: "24"}}})
+    cluster.add("new", 1000, sharing={"memoryMiB": 15000}, acceleratorSelector={"resourceName": SLICE})
+    cluster.run(90)
+    assert [*cluster.layout().values()] == [["old"]]
 
 
 def test_admissions_outlast_the_operator():

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from enginefleet.api.gpunode import AdmittedPod, Gpu, GpuUse
-from enginefleet.api.names import RELEASE_LABEL, SHARING_LABEL
+from enginefleet.api.names import DEFAULT_GPU_RESOURCE, RELEASE_LABEL, SHARING_LABEL
 from enginefleet.controller.decide.placement.scheduling import gpus_behind
 from enginefleet.controller.decide.placement.shared.room import Occupant, SharedGpu, SharedNode
 from enginefleet.controller.fleet import NodeState, ShareState
@@ -38,7 +38,14 @@ def shared_node(state: NodeState, need: MemoryNeed | None = None, leaving: Colle
 
 def _time_sliced(state: NodeState, gpus: Sequence[Gpu], use: Mapping[str, GpuUse]) -> Iterator[SharedGpu]:
     """Yields the GPUs that are offered as several slices. Where the agent cannot tell, the Node's resources show it."""
-    for resource in sorted(name for name in state.node.allocatable if name.startswith("nvidia.com/")):
+    resources = sorted(name for name in state.node.allocatable if name.startswith("nvidia.com/"))
+    if state.gpu_node.spec and state.gpu_node.spec.time_sliced and not any(map(state.node.devices, resources)):
+        # The device plugin or the kubelet is restarting, and waiting pods must go on waiting.
+        asked = [name for pod in state.pods if (name := MemoryNeed.of_pod(pod).resource)]
+        resource = max([*asked, *resources, DEFAULT_GPU_RESOURCE], key=lambda name: name.endswith(".shared"))
+        yield from (SharedGpu(gpu, resource) for gpu in gpus)
+        return
+    for resource in resources:
         offered, behind = state.node.devices(resource), gpus_behind(resource, gpus, state.node)
         reported = {gpu.uuid: use[gpu.uuid].slices for gpu in behind if gpu.uuid in use and use[gpu.uuid].slices}
         if offered and reported:
@@ -55,7 +62,12 @@ class _Accounts:
     def __init__(self, state: NodeState, gpus: Sequence[SharedGpu], use: Mapping[str, GpuUse]) -> None:
         self._use, spec = use, state.gpu_node.spec
         self._was_guarded = bool(spec and spec.time_sliced)
-        self._earlier = {(entry.namespace, entry.name): entry for entry in (spec.admitted if spec else ())}
+        self._earlier = {
+            (entry.namespace, entry.name): entry
+            for entry in (spec.admitted if spec else ())
+            # A pod that turns out to have another GPU is still waiting, and is judged again.
+            if all(uuid in entry.gpus for uuid in use if f"{entry.namespace}/{entry.name}" in use[uuid].pods)
+        }
         self._shares = {(share.namespace, share.pod): share for share in state.shares}
         ours = {_name(pod) for pod in state.pods}
         without_ours = [
@@ -71,16 +83,17 @@ class _Accounts:
         for pod in sorted(pods, key=lambda pod: (not self._may_be_running(pod), str(pod.scheduled_at), _name(pod))):
             need = MemoryNeed.of_pod(pod)
             gpus, earlier = self._gpus_of(pod, need), self._earlier.get((pod.metadata.namespace, pod.name))
-            mib = earlier.memory_mib if earlier else max((self._node.mib_on(gpu, need) for gpu in gpus), default=0)
-            if not self._node.offers(need):
-                admitted.append(_entry(pod, self._node.gpu_node.gpu_uuids, 0))
-            elif gpus and (self._may_be_running(pod) or (pod.is_live and all(gpu.has_room(mib) for gpu in gpus))):
+            measured = max((self._node.mib_on(gpu, need) for gpu in gpus), default=0)
+            mib = (earlier and earlier.memory_mib) or measured  # a deleted model's engine is no longer reported
+            if gpus and (self._may_be_running(pod) or (pod.is_live and all(gpu.has_room(mib) for gpu in gpus))):
                 admitted.append(_entry(pod, [gpu.gpu.uuid for gpu in gpus], mib))
                 self._add(pod, gpus, mib)
             elif gpus:
                 waiting.add(pod.metadata.uid)
                 refused |= set() if all(_will_have_room(gpu, mib) for gpu in gpus) else {pod.metadata.uid}
                 self._add(pod, gpus, 0)  # it has its slice, and takes no memory
+            elif earlier or not self._node.offers(need):  # it has a whole GPU, or one that is not offered just now
+                admitted.append(earlier or _entry(pod, self._node.gpu_node.gpu_uuids, 0))
             else:
                 unlocated.append((pod, need))
         # These count last, so that a guess never decides an admission.
@@ -98,11 +111,11 @@ class _Accounts:
     def _gpus_of(self, pod: Pod, need: MemoryNeed) -> list[SharedGpu]:
         """Returns the GPUs to charge the pod to, or none while the agent has yet to report which it got."""
         possible = [gpu for gpu in self._node.gpus if gpu.resource == need.resource]
-        uses = [(gpu, self._use[gpu.gpu.uuid]) for gpu in possible if gpu.gpu.uuid in self._use]
+        uses = [(gpu, self._use[gpu.gpu.uuid]) for gpu in self._node.gpus if gpu.gpu.uuid in self._use]
         if reported := [gpu for gpu, use in uses if _name(pod) in use.pods]:
             return reported
         if earlier := self._earlier.get((pod.metadata.namespace, pod.name)):
-            return [gpu for gpu in possible if gpu.gpu.uuid in earlier.gpus] or possible
+            return [gpu for gpu in possible if gpu.gpu.uuid in earlier.gpus]
         is_certain = len(possible) == 1
         return possible if is_certain or (need.resource and (not uses or self._may_be_running(pod))) else []
 
