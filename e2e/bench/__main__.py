@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from e2e.bench import diagnosis, fleet, prepare, router, scale, serving, sources, traffic
+from e2e.bench import diagnosis, fleet, prepare, router, scale, serving, sharing, sources, traffic
 from e2e.bench.autoscale import contest, traces
 from e2e.cluster.shell import BUILD
 
@@ -15,6 +15,7 @@ PARTS = {
     "traffic": traffic.measure,
     "router": router.measure,
     "autoscale": contest.measure,
+    "sharing": sharing.measure,
     "repository": sources.measure_rebuilds,
     "fetch": sources.measure_fetch,
     "scale": scale.measure,
@@ -34,6 +35,8 @@ TARGETS = {
     "autoscale_cost_ratio": 1.3,
     "autoscale_hpa_cost_ratio": 0.8,
     "autoscale_step_ratio": 2,
+    "sharing_gpu_ratio": 1.25,
+    "sharing_failed_requests": 0,
     "repository_rebuilds": 0,
     "fetch_ratio": 1.5,
     "agent_idle_mb": 120,

@@ -4,6 +4,9 @@ import math
 import random
 from unittest import mock
 
+from e2e.cluster.provider import get_cluster
+from e2e.harness.lab import open_lab
+from e2e.harness.neighbours import MECHANISMS, twelve_on_two_gpus
 from enginefleet.controller.reconcile import router_client
 from tests.unit.controller.toy.sharing import GPU, USABLE_MIB, SharingCluster
 
@@ -40,6 +43,23 @@ def measure_fleet(mechanism: str, gpus_per_node: int, seed: int = 0) -> dict[str
         "gpu_ratio": len(layout) / math.ceil(max(memory / USABLE_MIB, load)),
         "highest_load": max(sum(sizes[name][1] for name in names) for names in layout),
         "moves": len(cluster.events("Moved")),
+    }
+
+
+def measure() -> dict[str, float]:
+    return measure_packing() | measure_neighbours()
+
+
+def measure_neighbours() -> dict[str, float]:
+    tallies = []
+    with open_lab(get_cluster("bench")) as lab:
+        for mechanism in MECHANISMS:
+            seen = twelve_on_two_gpus(lab, mechanism)
+            tallies += [tally for clients in seen.values() for tally in clients.values()]
+            lab.clear()
+    return {
+        "sharing_failed_requests": sum(len(tally.failures) for tally in tallies),
+        "sharing_answered_requests": sum(tally.factors.total() for tally in tallies),
     }
 
 

@@ -12,7 +12,6 @@ import requests
 from e2e.harness.fleet import Fleet, connect
 from e2e.models.tiny import X_AS_JSON, X
 
-_PAUSE_SECONDS = 0.05
 _LONGEST_RUN_SECONDS = 1200
 
 
@@ -45,7 +44,12 @@ _CLIENTS = {"grpc": ("grpc", _triton_client), "http": ("http", _triton_client), 
 
 @contextmanager
 def steady_load(
-    fleet: Fleet, name: str, *, reconnects: bool = False, pause: threading.Event | None = None
+    fleet: Fleet,
+    name: str,
+    *,
+    reconnects: bool = False,
+    pause: threading.Event | None = None,
+    every_seconds: float = 0.05,
 ) -> Iterator[dict[str, Tally]]:
     """Triton's gRPC and HTTP clients and a `requests.Session`, each on a connection that it keeps.
 
@@ -60,7 +64,7 @@ def steady_load(
         while not stop.is_set() and time.monotonic() < deadline:
             renew_at = time.monotonic() + 1 if reconnects and protocol == "http" else deadline
             with connected(address, protocol, name) as infer:
-                while not stop.wait(_PAUSE_SECONDS) and time.monotonic() < renew_at:
+                while not stop.wait(every_seconds) and time.monotonic() < renew_at:
                     if pause and pause.is_set():
                         continue
                     try:
