@@ -1,5 +1,6 @@
 """The state of a cluster, as far as `doctor`'s checks need it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -74,6 +75,11 @@ class ClusterState:
     models: Sequence[Json] = ()
     network_policies: Sequence[Json] = ()
     """Like `models`, these are read only if the installed release predates NetworkPolicies."""
+
+    @property
+    def kubernetes_version(self) -> tuple[int, ...]:
+        """The major and the minor version."""
+        return tuple(map(int, re.findall(r"\d+", self.kubernetes)[:2]))
 
     @cached_property
     def nodes_with_gpus(self) -> list[Node]:

@@ -35,6 +35,11 @@ def published(**fields):
     return {"resource_slices": [{"spec": resource_slice(**fields)}]}
 
 
+def with_two_gpus(kubernetes):
+    spec = resource_slice()
+    return {"kubernetes": kubernetes, "resource_slices": [{"spec": spec | {"devices": spec["devices"] * 2}}]}
+
+
 @pytest.mark.parametrize(
     ("changes", "expected"),
     [
@@ -54,6 +59,8 @@ def published(**fields):
         (labelled({STRATEGY: "time-slicing"}) | SLICING, ["failed nvidia.com/gpu.shared, which no time-sliced node"]),
         (published() | DRA, ["ok by dra on 1 node"]),
         (published(default="0") | DRA, ["ok by dra", "warning consumableShares to memory"]),
+        (with_two_gpus("v1.34.3") | DRA, ["ok by dra", "warning Upgrade to Kubernetes 1.35"]),
+        (with_two_gpus("v1.35.0") | DRA, ["ok by dra"]),
         (published(allowMultipleAllocations=False) | DRA, ["failed DRAConsumableCapacity"]),
         (published(capacity={"memory": {"value": "1Gi"}}) | DRA, ["failed DRAConsumableCapacity"]),
         (RENAMED | DRA, ["failed which no node is set up for", "note by time-slicing"]),

@@ -1,6 +1,5 @@
 """Checks enginefleet's own versions, operator and agents."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timedelta
@@ -22,7 +21,7 @@ _APPLY_CRDS = "Run `kubectl apply --server-side --force-conflicts -f crds/`. Hel
 
 def versions(cluster: ClusterState) -> Iterator[Finding]:
     check, installed = DoctorCheck("versions"), cluster.installation
-    if tuple(map(int, re.findall(r"\d+", cluster.kubernetes)[:2])) < OLDEST_KUBERNETES:
+    if cluster.kubernetes_version < OLDEST_KUBERNETES:
         oldest = ".".join(map(str, OLDEST_KUBERNETES))
         yield check.found(
             FindingLevel.FAILED, f"Kubernetes {cluster.kubernetes} is too old", f"Upgrade it to {oldest} or later."

@@ -50,6 +50,19 @@ def mechanisms(cluster: ClusterState) -> Iterator[Finding]:
             remedy += "" if mechanism == "dra" or is_offered else f" {rename}"
             yield _CHECK.found(FindingLevel.NOTE, f"GPUs could be shared by {mechanism}", remedy, nodes)
     yield from _uncounted_claims(policies)
+    yield from _blocked_by_first_gpu(cluster)
+
+
+def _blocked_by_first_gpu(cluster: ClusterState) -> Iterator[Finding]:
+    """Reports kubernetes/kubernetes#133705."""
+    each_slice = ([node for node, _ in _memory_policies([found])] for found in cluster.resource_slices)
+    if cluster.kubernetes_version < (1, 35) and (nodes := {nodes[0] for nodes in each_slice if len(nodes) > 1}):
+        yield _CHECK.found(
+            FindingLevel.WARNING,
+            "the scheduler of Kubernetes 1.34 gives out none of a node's GPUs once its first has no room for the claim",
+            "Upgrade to Kubernetes 1.35, or use consumableShares only on nodes with one GPU.",
+            list(nodes),
+        )
 
 
 def _uncounted_claims(policies: Sequence[tuple[str, Json]]) -> Iterator[Finding]:
