@@ -69,6 +69,7 @@ class NodeState:
     """The Triton pods that have not ended."""
     shares: Sequence[Share]
     agents_up: Collection[str]
+    uses_dra: bool
 
 
 @dataclass
@@ -82,11 +83,14 @@ class Fleet:
     """The agents and Triton pods of each node, by namespace and name."""
     shares: dict[str, Sequence[Share]] = field(default_factory=dict)
     """By node, what the models' last plans say of their pods on its shared GPUs."""
+    uses_dra: bool = False
 
     def copy(self) -> "Fleet":
         """Returns a copy that later changes do not affect. It shares the views, which are immutable."""
         pools = {key: Pool(pool.sample, pool.free.copy(), pool.full.copy()) for key, pool in self.pools.items()}
-        return Fleet(self.nodes.copy(), self.gpu_nodes.copy(), pools, self.pods.copy(), self.shares.copy())
+        return Fleet(
+            self.nodes.copy(), self.gpu_nodes.copy(), pools, self.pods.copy(), self.shares.copy(), self.uses_dra
+        )
 
     def agent(self, node: str, runtime: str) -> AgentReport | None:
         return self.agents(node).get(runtime)
@@ -103,7 +107,8 @@ class Fleet:
         if not self.agents(node):
             return None
         pods = [pod for pod in self.pods_on(node, Role.SERVER) if not pod.has_ended]
-        return NodeState(self.nodes[node], self.gpu_nodes[node], pods, self.shares.get(node, ()), self.agents_up(node))
+        shares, agents_up = self.shares.get(node, ()), self.agents_up(node)
+        return NodeState(self.nodes[node], self.gpu_nodes[node], pods, shares, agents_up, self.uses_dra)
 
     def has(self, pod: Pod) -> bool:
         """Whether the watch knows the pod, and it has not ended."""

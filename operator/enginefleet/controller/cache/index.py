@@ -42,7 +42,7 @@ class Index:
     """The cache's indexes, and each model's last plan. Callers hold the cache's lock."""
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.fleet = settings, Fleet()
+        self.settings, self.fleet = settings, Fleet(uses_dra=settings.serving.dra.enabled)
         self.plans: dict[ModelKey, PlanRecord] = {}
         self._models: dict[ModelKey, dict[str, InferenceModel | UnreadableModel]] = {}
         self._objects: dict[ModelKey, dict[ObjectKey, OwnedObject | Pod]] = {}

@@ -73,6 +73,16 @@ def test_a_waiting_pod_does_not_start_while_the_device_plugin_restarts():
     assert [*map(len, cluster.layout().values())] == [1]
 
 
+def test_a_node_that_was_time_sliced_is_shared_through_dra_afterward():
+    cluster = SharingCluster("dra", {"n": [GPU]})
+    cluster.api.change(kinds.NODE, cluster.api.get(kinds.NODE, "", "n"), {"status": {"allocatable": {SLICE: "0"}}})
+    earlier = {"revisions": [], "retain": [], "timeSliced": True}
+    cluster.api.change(kinds.GPU_NODE, cluster.api.get(kinds.GPU_NODE, "", "n"), {"spec": earlier})
+    cluster.add("m", 1000)
+    cluster.run(30)
+    assert [gpu.models for gpu in cluster.status().shared_gpus] == [["m"]]
+
+
 def test_an_admission_holds_only_for_the_gpu_that_it_was_made_for(monkeypatch):
     cluster = sliced(2, a=15000, b=15000, small=1000)
     start(cluster, "a", "small")

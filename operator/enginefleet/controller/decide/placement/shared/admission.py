@@ -39,7 +39,8 @@ def shared_node(state: NodeState, need: MemoryNeed | None = None, leaving: Colle
 def _time_sliced(state: NodeState, gpus: Sequence[Gpu], use: Mapping[str, GpuUse]) -> Iterator[SharedGpu]:
     """Yields the GPUs that are offered as several slices. Where the agent cannot tell, the Node's resources show it."""
     resources = sorted(name for name in state.node.allocatable if name.startswith("nvidia.com/"))
-    if state.gpu_node.spec and state.gpu_node.spec.time_sliced and not any(map(state.node.devices, resources)):
+    was_sliced = state.gpu_node.spec and state.gpu_node.spec.time_sliced
+    if was_sliced and not (state.uses_dra or any(map(state.node.devices, resources))):
         # The device plugin or the kubelet is restarting, and waiting pods must go on waiting.
         asked = [name for pod in state.pods if (name := MemoryNeed.of_pod(pod).resource)]
         resource = max([*asked, *resources, DEFAULT_GPU_RESOURCE], key=lambda name: name.endswith(".shared"))
