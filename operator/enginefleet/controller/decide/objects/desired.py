@@ -58,8 +58,8 @@ def for_claims(
     by_name = {gpu_claims.template_name(placement.release): placement for placement in reversed(placements)}
     for placement in by_name.values():
         if (release := placement.release).dra and placement.ready_classes:
-            gpus = preferred_gpus.get(release.id, ())
-            yield gpu_claims.claim_template(snapshot.model, release, claimed_mib(placement), gpus, snapshot.settings)
+            mib, gpus = claimed_mib(placement, snapshot.settings), preferred_gpus.get(release.id, ())
+            yield gpu_claims.claim_template(snapshot.model, release, mib, gpus, snapshot.settings)
 
 
 def for_traffic(
