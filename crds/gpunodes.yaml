@@ -1076,6 +1076,10 @@ spec:
                           memoryMib:
                             description: The GPU's memory, in MiB.
                             type: integer
+                          driverMiB:
+                            type: integer
+                            description: The part of that which the driver keeps for itself. Pods and builds leave
+                              it at least 512 MiB.
                           migProfile:
                             type: string
                             description: The profile of a MIG instance, such as `1g.5gb`.

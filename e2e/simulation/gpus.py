@@ -37,6 +37,7 @@ class Gpu:
     # What a pass of one row at default precision waits, on top of computing; see pass_time.py. Made up for each class.
     pass_milliseconds: float = 4
     # Held by something outside the cluster. What its own processes hold comes on top; see driver/ledger.h.
+    reserved_memory_mib: int = 0  # the driver's own
     used_memory_mib: int = 0
     virtualization: Literal["none", "passthrough", "vgpu"] = "none"
     mig_mode: Literal["unsupported", "disabled", "enabled"] = "unsupported"

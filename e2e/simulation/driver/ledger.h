@@ -50,7 +50,8 @@ static inline int hold(int ledger, off_t start, long mib) {
 static inline long free_mib(Json gpu, Json device) {
     int ledger = open_ledger();
     off_t region = region_of(device);
-    long used = number(gpu, "used_memory_mib") + held(ledger, region, region + REGION, NULL);
+    long used = number(gpu, "reserved_memory_mib") + number(gpu, "used_memory_mib");
+    used += held(ledger, region, region + REGION, NULL);
     close(ledger);
     long left = number(device, "memory_mib") - used;
     return left > 0 ? left : 0;

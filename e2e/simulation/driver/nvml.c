@@ -15,6 +15,11 @@ typedef struct {
     unsigned long long total, free, used;
 } Memory;
 
+typedef struct {
+    unsigned version;
+    unsigned long long total, reserved, free, used;
+} MemoryV2;
+
 static _Atomic int users;
 
 static int resolve(Handle handle, Json *gpu, Json *device) {
@@ -114,6 +119,17 @@ int nvmlDeviceGetMemoryInfo(Handle handle, Memory *memory) {
     memory->total = number(device, "memory_mib") << 20;
     memory->free = free_mib(gpu, device) << 20;
     memory->used = memory->total - memory->free;
+    return SUCCESS;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(Handle handle, MemoryV2 *memory) {
+    RESOLVE(handle);
+    Memory whole;
+    if ((status = nvmlDeviceGetMemoryInfo(handle, &whole))) return status;
+    memory->total = whole.total;
+    memory->free = whole.free;
+    memory->reserved = number(gpu, "reserved_memory_mib") << 20;
+    memory->used = whole.used - memory->reserved;
     return SUCCESS;
 }
 

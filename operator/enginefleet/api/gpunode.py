@@ -18,6 +18,7 @@ from enginefleet.diagnosis import Reason
 PROTOCOL_VERSION = 1
 """The version of this channel. Raise it whenever an operator and an agent of the last release would misread each
 other."""
+LEAST_DRIVER_MIB = 512
 
 
 class Offer(Schema):
@@ -131,6 +132,8 @@ class Gpu(Schema):
     """The GPU class, such as `l4-sm89`. GPUs of one class run the same engine."""
     memory_mib: int = 0
     """The GPU's memory, in MiB."""
+    driver_mib: int | None = Field(None, alias="driverMiB")
+    """The part of that which the driver keeps for itself. Pods and builds leave it at least 512 MiB."""
     mig_profile: str | None = None
     """The profile of a MIG instance, such as `1g.5gb`."""
     vgpu: bool = False
@@ -146,6 +149,10 @@ class Gpu(Schema):
     """Why this GPU is not used."""
     limitation: Problem | None = None
     """What this GPU cannot do, though it is used."""
+
+    @property
+    def usable_mib(self) -> int:
+        return max(self.memory_mib - max(self.driver_mib or 0, LEAST_DRIVER_MIB), 0)
 
     @property
     def is_sound(self) -> bool:

@@ -4,9 +4,6 @@ from pydantic import Field
 
 from enginefleet.api.schema import Schema
 
-DRIVER_MIB = 512
-"""The memory that the driver takes of an idle GPU."""
-
 
 class SharedGpuStatus(Schema):
     """One shared GPU."""

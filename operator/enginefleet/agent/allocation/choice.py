@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from enginefleet.agent.assigned import AssignedEngine, EngineWait
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.problem import Problem, Scope, Stage
-from enginefleet.api.shared_gpus import DRIVER_MIB
 from enginefleet.api.waits import WaitReason
 from enginefleet.diagnosis import Reason
 from enginefleet.formats import FORMATS
@@ -82,7 +81,7 @@ class GpuMemoryBudget:
             return free
         if gpu.uuid in self.unknown_gpus or gpu.unified_memory or not gpu.memory_mib:
             return free - reserved_bytes
-        return min(free, ((gpu.memory_mib - DRIVER_MIB) << 20) - reserved_bytes)
+        return min(free, (gpu.usable_mib << 20) - reserved_bytes)
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class NvmlDevice:
     unified_memory: bool = False
     total_bytes: int | None = None
     free_bytes: int | None = None
+    reserved_bytes: int | None = None
     minor: int | None = None
     """The number in /dev/nvidia<minor>. A MIG instance has none of its own."""
 

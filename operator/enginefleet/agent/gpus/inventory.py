@@ -143,6 +143,7 @@ class GpuDiscovery:
             sm=device.sm,
             gpu_class=gpu_class_name(device.product, device.sm, platform.machine()),
             memory_mib=(device.total_bytes or 0) >> 20,
+            driver_mib=-(-(device.reserved_bytes or 0) >> 20) or None,
             mig_profile=device.product.rpartition(" ")[2] if device.uuid.startswith("MIG-") else None,
             vgpu=device.vgpu,
             exclusive=device.exclusive and not _can_join_mps(),

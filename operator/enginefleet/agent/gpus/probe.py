@@ -70,7 +70,10 @@ def _memory(device: Any, *, is_card: bool) -> dict[str, Any]:
         # Such a card uses the node's memory. CUDA's own figure would count the page cache as taken.
         node = psutil.virtual_memory()
         return {"total_bytes": node.total, "free_bytes": node.available, "unified_memory": True} if is_card else {}
-    return {"total_bytes": memory.total, "free_bytes": memory.free}
+    reserved = None
+    with suppress(pynvml.NVMLError):  # older drivers do not tell it from the memory in use
+        reserved = pynvml.nvmlDeviceGetMemoryInfo(device, pynvml.nvmlMemory_v2).reserved
+    return {"total_bytes": memory.total, "free_bytes": memory.free, "reserved_bytes": reserved}
 
 
 def probe_cuda_without_context() -> dict[str, Any]:

@@ -7,16 +7,11 @@ from typing import Self
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.model_status import Release
 from enginefleet.api.names import SHARING_LABEL
-from enginefleet.api.shared_gpus import DRIVER_MIB
 from enginefleet.controller.views.gpu_node import GpuNodeView
 from enginefleet.controller.views.pod import Pod
 
 UNMEASURED_MIB = 1024
 """What counts for an engine that has no figure: a CUDA context, with room for a small model."""
-
-
-def usable_mib(gpu: Gpu) -> int:
-    return max(gpu.memory_mib - DRIVER_MIB, 0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +40,7 @@ class MemoryNeed:
 
     def mib_on(self, gpu: Gpu, gpu_node: GpuNodeView) -> int:
         if not (self.shares or self.resource):  # its claim is for the whole GPU
-            return usable_mib(gpu)
+            return gpu.usable_mib
         report = gpu_node.engines.get((self.revision, gpu.gpu_class))
         elsewhere = self.measured.get(gpu.gpu_class) or max(self.measured.values(), default=UNMEASURED_MIB)
         return self.given_mib or (report and report.memory_mib) or elsewhere

@@ -35,6 +35,11 @@ def verdicts(inventory) -> list[tuple[str, str | None]]:
     return [(gpu.gpu_class, gpu.problem and gpu.problem.reason) for gpu in inventory.gpus]
 
 
+def test_the_drivers_own_memory_is_not_usable(node):
+    cards = [gpus.l4().but(memory_mib=10000, reserved_memory_mib=mib) for mib in (616, 100)]
+    assert [gpu.usable_mib for gpu in node(*cards).inventory(0).gpus] == [9384, 9488]
+
+
 def test_each_gpu_of_a_mixed_node_is_judged_alone(node):
     used, future = gpus.l4().but(used_memory_mib=1024), gpus.Gpu("NVIDIA X1", 130, 1024)
     cards = (used, gpus.a100_vgpu(), gpus.quadro_m4000(), future, gpus.a100_mig("1g.5gb"), gpus.a100_mig())

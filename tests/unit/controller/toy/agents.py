@@ -5,7 +5,6 @@ from urllib.parse import urlsplit
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, REVISION_LABEL, ROLE_LABEL, revision_stem
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.revision import Revision
-from enginefleet.api.shared_gpus import DRIVER_MIB
 from enginefleet.api.tokens import matches
 from enginefleet.controller.manifests.source_pod import TOKEN_HASH_ANNOTATION
 from enginefleet.diagnosis import Reason
@@ -121,7 +120,11 @@ class Agents:
     def _has_room_to_verify(self, node, revision):
         def left(gpu):
             labels = (pod["metadata"].get("labels", {}) for pod in self._gpus.pods_on(node, gpu["uuid"]))
-            return gpu["memoryMib"] - DRIVER_MIB - sum(self._memory_of(own.get(REVISION_LABEL, "")) for own in labels)
+            return (
+                gpu["memoryMib"]
+                - gpu["driverMiB"]
+                - sum(self._memory_of(own.get(REVISION_LABEL, "")) for own in labels)
+            )
 
         needed = max(self._memory_of(revision), BUILD_MIB)
         return not self._gpus.is_shared(node) or any(left(gpu) >= needed for gpu in self._gpus.of_node(node))

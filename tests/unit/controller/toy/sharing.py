@@ -1,7 +1,6 @@
 """A toy cluster whose GPUs are shared, which checks after each change that none is overfilled."""
 
 from enginefleet.api.names import MODEL_LABEL, REVISION_LABEL, SHARING_LABEL
-from enginefleet.api.shared_gpus import DRIVER_MIB
 from enginefleet.controller.settings import DraSettings, SharingSettings
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.cluster import NAMESPACE, Cluster
@@ -10,7 +9,7 @@ from tests.unit.controller.world import L4, SETTINGS
 
 MECHANISMS = ("time-slicing", "dra")
 USABLE_MIB = 24_000
-GPU = L4.replace(memory_mib=USABLE_MIB + DRIVER_MIB)
+GPU = L4.replace(memory_mib=USABLE_MIB + 616, driver_mib=616)
 PASS_SECONDS = 0.001
 """So a thousand requests a second keep a GPU busy."""
 

@@ -5,7 +5,6 @@ import math
 from enginefleet.controller.decide.placement.eligibility import NodeEngine
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.settings import Settings
-from enginefleet.controller.views.memory_need import usable_mib
 
 
 def claimed_mib(placement: Placement, settings: Settings) -> dict[str, int]:
@@ -24,7 +23,7 @@ def claimed_mib(placement: Placement, settings: Settings) -> dict[str, int]:
 
 def _claim_on(engine: NodeEngine, placement: Placement, settings: Settings) -> int:
     gpu, node = engine.gpus[0], placement.nodes[engine.node]
-    mib, usable = node.need.mib_on(gpu, node.gpu_node), usable_mib(gpu)
+    mib, usable = node.need.mib_on(gpu, node.gpu_node), gpu.usable_mib
     if not placement.release.sharing:
         # Kubernetes 1.34 measures an amount against the node's first GPU, so a smaller one would block the claim.
         has_smaller_gpu = any(other.memory_mib < mib for other in node.agent.gpus)

@@ -8,7 +8,6 @@ from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.eligibility import EligibleNode
 from enginefleet.controller.decide.placement.shared.room import FULL_LOAD, LEAST_LOAD, Occupant, SharedGpu, SharedNode
-from enginefleet.controller.views.memory_need import usable_mib
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class Packer:
     def _rank(self, spot: Spot) -> tuple[object, ...]:
         gpu, preferred = spot.gpu, self._release.preferred_classes
         siblings, predecessors = self._own_pods(gpu)
-        fill = (gpu.reserved_mib + spot.memory_mib) / max(usable_mib(gpu.gpu), 1) + gpu.load / FULL_LOAD
+        fill = (gpu.reserved_mib + spot.memory_mib) / max(gpu.gpu.usable_mib, 1) + gpu.load / FULL_LOAD
         return (
             self._neighbours_load(gpu) if spot.is_busy else 0,
             len(siblings),  # replicas on one GPU add no capacity, and fail together

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 
 from enginefleet.controller.decide.placement.shared.room import FULL_LOAD, VERIFICATION_MIB
 from enginefleet.controller.fleet import Share, ShareState
-from enginefleet.controller.views.memory_need import usable_mib
 
 
 @dataclass
@@ -44,11 +43,11 @@ def can_be_emptied(node: str, gpu: str | None, shares: Mapping[str, Sequence[Sha
     rooms: dict[str, _Room] = {}
     for group in (group for group in groups.values() if _weight(group) > _weight(staying)):
         for share in group:
-            rooms.setdefault(share.gpu.uuid, _Room(share.gpu.gpu_class, usable_mib(share.gpu))).add(share)
-    for share in sorted(staying, key=lambda share: -share.memory_mib / usable_mib(share.gpu) - share.load):
+            rooms.setdefault(share.gpu.uuid, _Room(share.gpu.gpu_class, share.gpu.usable_mib)).add(share)
+    for share in sorted(staying, key=lambda share: -share.memory_mib / share.gpu.usable_mib - share.load):
         if not (fitting := [room for room in rooms.values() if room.takes(share)]):
             return False
-        min(fitting, key=lambda room: room.memory_mib / usable_mib(share.gpu) + room.load / FULL_LOAD).add(share)
+        min(fitting, key=lambda room: room.memory_mib / share.gpu.usable_mib + room.load / FULL_LOAD).add(share)
     return bool(staying)
 
 

@@ -8,7 +8,6 @@ from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.placement.shared.report import gpu_status
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.status.decisions import Decisions
-from enginefleet.controller.views.memory_need import usable_mib
 from enginefleet.diagnosis import Reason
 from enginefleet.formats import FORMATS
 
@@ -68,7 +67,7 @@ def _advised(failure: FailureInfo, placement: Placement) -> FailureInfo:
 def _measured(placement: Placement) -> list[tuple[str, int, int]]:
     """Returns the class of each verified engine, the memory that it took, and the memory that its GPU has."""
     return [
-        (name, engine.report.memory_mib, usable_mib(engine.gpus[0]))
+        (name, engine.report.memory_mib, engine.gpus[0].usable_mib)
         for name, engines in placement.classes.items()
         for engine in engines
         if engine.report and engine.report.memory_mib

@@ -50,6 +50,11 @@ def test_a_pod_that_gets_the_full_gpu_of_its_node_is_replaced_until_it_gets_the_
     assert len(first) > 4
 
 
+@pytest.mark.parametrize(("mib", "started"), [(12000, 2), (12001, 1)])
+def test_pods_leave_the_driver_what_it_keeps(mib, started):
+    assert len(start(sliced(1, a=12000, b=mib), "a", "b")) == started
+
+
 def test_memory_is_free_only_once_a_stopping_pod_has_gone():
     cluster = sliced(1, old=15000, new=15000)
     start(cluster, "old")

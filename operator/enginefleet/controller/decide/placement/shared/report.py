@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 from enginefleet.api.shared_gpus import SharedGpuStatus
 from enginefleet.controller.decide.placement.shared.room import SharedGpu
-from enginefleet.controller.views.memory_need import usable_mib
 
 _LEAST_LOAD_CHANGE = 5  # in percent, since each change is a write
 
@@ -19,7 +18,7 @@ def gpu_status(node: str, gpu: SharedGpu, before: Iterable[SharedGpuStatus], nam
         node=node,
         uuid=gpu.gpu.uuid,
         gpu_class=gpu.gpu.gpu_class,
-        memory_mib=usable_mib(gpu.gpu),
+        memory_mib=gpu.gpu.usable_mib,
         reserved_mib=gpu.reserved_mib,
         load_percent=was if load and was and abs(load - was) < _LEAST_LOAD_CHANGE else load,
         models=named,

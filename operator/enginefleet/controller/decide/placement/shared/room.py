@@ -9,7 +9,7 @@ from typing import Self
 from enginefleet.api.gpunode import AdmittedPod, Gpu
 from enginefleet.controller.fleet import Share
 from enginefleet.controller.views import GpuNodeView
-from enginefleet.controller.views.memory_need import MemoryNeed, usable_mib
+from enginefleet.controller.views.memory_need import MemoryNeed
 
 FULL_LOAD = 0.8
 """The load up to which a GPU is filled. Nearer to 1, requests wait long for their turn."""
@@ -61,7 +61,7 @@ class SharedGpu:
     def room_for(self, memory_mib: int) -> int:
         reserved = self.reserved_mib
         # A pod alone on a GPU takes nobody's memory, and verification has shown that it fits.
-        return max((usable_mib(self.gpu) - reserved) // max(memory_mib, 1), int(not reserved))
+        return max((self.gpu.usable_mib - reserved) // max(memory_mib, 1), int(not reserved))
 
     def with_occupant(self, occupant: Occupant) -> Self:
         return replace(self, occupants=(*self.occupants, occupant), taken_slices=self.taken_slices + 1)
