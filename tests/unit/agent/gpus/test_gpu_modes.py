@@ -61,7 +61,7 @@ def test_a_gpu_with_unified_memory_reports_the_nodes_memory(node):  # noqa: F811
 @pytest.mark.parametrize(("mig_mode", "minor"), [(0, 3), (1, None)], ids=["whole", "MIG"])
 def test_only_a_whole_gpu_has_a_minor_number(monkeypatch, mig_mode, minor):
     answers = {"CudaComputeCapability": (8, 0), "MigMode": (mig_mode, mig_mode), "MinorNumber": 3, "UUID": "GPU-a"}
-    answers |= {"MaxMigDeviceCount": 1, "MigDeviceHandleByIndex": "instance", "MemoryInfo": pynvml.c_nvmlMemory_t()}
+    answers |= {"MaxMigDeviceCount": 1, "MigDeviceHandleByIndex": "instance", "MemoryInfo": pynvml.c_nvmlMemory_v2_t()}
     for name, answer in (answers | {"VirtualizationMode": 0, "ComputeMode": 0, "Name": "NVIDIA A100"}).items():
         monkeypatch.setattr(pynvml, f"nvmlDeviceGet{name}", lambda *_, answer=answer: answer)
     assert [device["minor"] for device in probe._devices("card")] == [minor]
