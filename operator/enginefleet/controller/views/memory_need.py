@@ -43,4 +43,6 @@ class MemoryNeed:
             return gpu.usable_mib
         report = gpu_node.engines.get((self.revision, gpu.gpu_class))
         elsewhere = self.measured.get(gpu.gpu_class) or max(self.measured.values(), default=UNMEASURED_MIB)
-        return self.given_mib or (report and report.memory_mib) or elsewhere
+        measured = (report and report.memory_mib) or elsewhere
+        # The figure errs high, and an engine that was verified on a GPU fits there alone.
+        return self.given_mib or min(measured, gpu.usable_mib or measured)

@@ -45,10 +45,10 @@ def test_classes_beyond_the_limit_of_alternatives_claim_the_most_that_any_of_the
 @pytest.mark.parametrize(
     ("nodes", "mechanism", "on_large"),
     [
-        ({"a": [LARGE], "b": [SMALL]}, "none", "40960Mi"),
-        ({"mixed": [SMALL, LARGE]}, "dra", "40960Mi"),
+        ({"a": [LARGE], "b": [SMALL]}, "none", "41408Mi"),
+        ({"mixed": [SMALL, LARGE]}, "dra", "41408Mi"),
         ({"mixed": [SMALL, LARGE]}, "none", None),
     ],
 )
 def test_a_pod_that_does_not_share_claims_its_whole_gpu(nodes, mechanism, on_large):
-    assert claimed(nodes, mechanism) == [(["NVIDIA A100"], on_large), (["NVIDIA L4"], "8192Mi")]
+    assert claimed(nodes, mechanism) == [(["NVIDIA A100"], on_large), (["NVIDIA L4"], "8640Mi")]

@@ -77,6 +77,14 @@ def test_the_spec_overrides_the_measured_memory_and_a_lower_figure_is_a_warning(
 
 
 @by_each_mechanism
+def test_a_figure_beyond_any_gpu_starts_no_pod(mechanism):
+    cluster = SharingCluster(mechanism, nodes(2))
+    cluster.add("m", 1000, sharing={"memoryMiB": 90000})
+    cluster.run(60)
+    assert cluster.status().last_failure_info.message.startswith("no shared GPU has room for a pod of 90000 MiB")
+
+
+@by_each_mechanism
 def test_a_successor_starts_beside_its_predecessor(mechanism):
     cluster = serving(mechanism, nodes(3), m=5000, other=5000)
     before, pods = cluster.layout(), cluster.serving("other")

@@ -59,9 +59,9 @@ class SharedGpu:
         return self.room_for(memory_mib) > 0
 
     def room_for(self, memory_mib: int) -> int:
-        reserved = self.reserved_mib
-        # A pod alone on a GPU takes nobody's memory, and verification has shown that it fits.
-        return max((self.gpu.usable_mib - reserved) // max(memory_mib, 1), int(not reserved))
+        if not self.gpu.usable_mib:  # its size is unknown, so only a pod that is alone is safe
+            return int(not self.reserved_mib)
+        return max((self.gpu.usable_mib - self.reserved_mib) // max(memory_mib, 1), 0)
 
     def with_occupant(self, occupant: Occupant) -> Self:
         return replace(self, occupants=(*self.occupants, occupant), taken_slices=self.taken_slices + 1)
@@ -116,7 +116,7 @@ class SharedNode:
         return int(sum(max(min(end, level) - gpu.taken_slices, 0) for gpu, end in ends))
 
     def can_verify(self, need: MemoryNeed) -> bool:
-        return any(gpu.has_room(max(self.mib_on(gpu, need), VERIFICATION_MIB)) for gpu in self.gpus)
+        return any(not g.reserved_mib or g.has_room(max(self.mib_on(g, need), VERIFICATION_MIB)) for g in self.gpus)
 
     def with_occupant(self, uuids: Collection[str], occupant: Occupant) -> Self:
         return replace(self, gpus=[gpu.with_occupant(occupant) if gpu.gpu.uuid in uuids else gpu for gpu in self.gpus])
