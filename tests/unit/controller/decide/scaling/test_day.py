@@ -39,10 +39,13 @@ class FluidTraffic:
     def __init__(self):
         self.rates = Counter()
 
+    def steady_rates(self, name, seconds):
+        return [self.rates[name]] * seconds
+
     def report(self, router, routes):
         if not (asked := next((words for words in routes if words[0] == "load"), None)):
             return None
-        arrivals = [self.rates[router["metadata"]["labels"][MODEL_LABEL]]] * int(asked[1])
+        arrivals = self.steady_rates(router["metadata"]["labels"][MODEL_LABEL], int(asked[1]))
         return RouterLoad(arrivals=arrivals, span_seconds=int(asked[2]))
 
 
