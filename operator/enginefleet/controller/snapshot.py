@@ -59,6 +59,8 @@ class Sleeper:
     """The time of its last known request. It is None while the model cannot fall asleep."""
     asks: Mapping[str, datetime] = field(default_factory=dict)
     """The models whose room it needs to wake, each with the `idle_since` for which it was chosen."""
+    is_making_room: bool = False
+    """Whether room is being made for one of its pods, which the others that wake must let happen first."""
 
     def is_idle_at(self, now: datetime) -> bool:
         return self.idle_since is not None and now - self.idle_since >= _LEAST_IDLE_TIME

@@ -140,6 +140,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         snapshot, source, target, placements, workload, scaling, rollout, traffic, placeholders, policy, steering
     )
     status, failures = summarise(decisions)
+    sleeper = as_sleeper(history, routers, workload)
     revisions = [*(part.release.revision.name for part in placements), history.previous_revision]
     return ModelPlan(
         model=model,
@@ -157,7 +158,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         restarts=requested_restarts(workload),
         unwanted_pods=[*stranded_pods(placements, workload), *steering.refused, *placeholders.stray_pods],
         ungated_pods=steering.ungated,
-        sleeper=as_sleeper(history, routers, room.asked, workload),
+        sleeper=sleeper and replace(sleeper, asks=room.asked, is_making_room=room.is_under_way),
         next_run=context.next_run,
         used_lookups=context.used_lookups,
         pending_lookups=context.pending_lookups,

@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, Assignment, EngineState, GpuNodeSpec, NodeSummary
 from enginefleet.api.names import CLASS_LABEL_PREFIX, FULL_LABEL_PREFIX, READY_LABEL_PREFIX, SM_LABEL, is_our_node_label
 from enginefleet.controller.decide.placement.shared.admission import shared_node
 from enginefleet.controller.decide.placement.shared.report import gpu_status, models_column, usage_column
 from enginefleet.controller.decide.placement.shared.room import SharedNode
-from enginefleet.controller.fleet import ShareState
+from enginefleet.controller.fleet import Share, ShareState
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.manifests.idle_pods import build_holders
 from enginefleet.controller.snapshot import NodeSnapshot
@@ -99,10 +100,16 @@ def _full_labels(snapshot: NodeSnapshot) -> Iterator[str]:
     for required in snapshot.requirements:
         for release, need in required.needs.items():
             if node := in_use or shared_node(state, need):
-                others = (share for share in node.expected if (share.namespace, share.model) != required.model)
-                promised = [share for share in others if share.state is ShareState.PROMISED]
+                promised = _promised_before(required.model, node)
                 if node.offers(need) and not node.with_expected(promised).gpus_with_room(need):
                     yield FULL_LABEL_PREFIX + release
+
+
+def _promised_before(model: tuple[str, str] | None, node: SharedNode) -> list[Share]:
+    """Returns the promises that the model must respect. They have an order, or two would keep each other out."""
+    promised = (share for share in node.expected if share.state is ShareState.PROMISED)
+    ordered = sorted(promised, key=lambda share: (share.namespace, share.model))
+    return list(takewhile(lambda share: (share.namespace, share.model) != model, ordered))
 
 
 def _current_agents(gpu_node: GpuNodeView, runtimes: Collection[str]) -> Mapping[str, AgentReport]:

@@ -74,6 +74,8 @@ class Packer:
     def _rank(self, spot: Spot) -> tuple[object, ...]:
         gpu, preferred = spot.gpu, self._release.preferred_classes
         siblings, predecessors = self._own_pods(gpu)
+        on_node = [other for each in self._nodes[spot.node.name][1].gpus for other in each.occupants]
+        emptied_together = on_node if gpu.resource else gpu.occupants
         fill = (gpu.reserved_mib + spot.memory_mib) / max(gpu.gpu.usable_mib, 1) + gpu.load / FULL_LOAD
         return (
             self._neighbours_load(gpu) if spot.is_busy else 0,
@@ -83,8 +85,8 @@ class Packer:
             spot.node.name not in self._chosen_before,  # it may be copying the engine already
             bool(gpu.foreign_mib),
             all(other.is_leaving for other in gpu.occupants),
-            any(other.is_leaving for other in gpu.occupants),  # it may be being emptied
-            not any(other.occupants for other in self._nodes[spot.node.name][1].gpus),
+            any(other.is_leaving or other.pod == self._moving_pod for other in emptied_together),
+            not on_node,
             -fill if gpu.occupants else 0,
             not all(engine.is_ready for engine in spot.node.wanted),
             spot.node.name,

@@ -1,6 +1,6 @@
 """Decides when an idle model gives up its GPUs, and when it asks for them again."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from enginefleet.api.model_status import History, Sleep
@@ -32,12 +32,12 @@ def sleep_or_wake(history: History, routers: Routers, others: Sequence[Sleeper],
     return history
 
 
-def as_sleeper(history: History, routers: Routers, asks: Mapping[str, datetime], workload: Workload) -> Sleeper | None:
+def as_sleeper(history: History, routers: Routers, workload: Workload) -> Sleeper | None:
     """Returns what the namespace's other models need to know, if the model may sleep."""
     if not (workload.model.spec.sleep_after_seconds and workload.wanted_replicas):
         return None
     pods = [pod for pod in workload.running if pod.node]
-    return Sleeper(workload.model.short_name, pods, workload.is_asleep, _idle_since(history, routers, workload), asks)
+    return Sleeper(workload.model.short_name, pods, workload.is_asleep, _idle_since(history, routers, workload))
 
 
 def is_wake_overdue(history: History, workload: Workload) -> bool:

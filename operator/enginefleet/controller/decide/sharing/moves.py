@@ -58,9 +58,10 @@ def _next_move(history: History, workload: Workload, snapshot: ModelSnapshot) ->
             why = f"its GPU's load is {others + load:.0%}, of which {load:.0%} is its own"
             move = Move(pod=pod, since=now, message=f"the pod {pod} moves, since {why}")
     elif may_be_consolidated(history, workload):
-        emptied = (s.pod for node, s in own if can_be_emptied(node, s.gpu.uuid if release.dra else None, shares))
-        pod = next(emptied, "")
-        if pod and any(spot.gpu.occupants and not spot.is_busy for spot in _spots(release, pod, workload, snapshot)):
+        emptied = ((n, s.pod) for n, s in own if can_be_emptied(n, s.gpu.uuid if release.dra else None, shares))
+        node, pod = next(emptied, ("", ""))
+        spots = _spots(release, pod, workload, snapshot) if pod else ()
+        if any(s.gpu.occupants and not s.is_busy and (release.dra or s.node.name != node) for s in spots):
             move = Move(pod=pod, since=now, message=f"the pod {pod} moves to a fuller GPU, so that its own comes free")
     return move if move and pods_within_quota(workload, 1) else None
 

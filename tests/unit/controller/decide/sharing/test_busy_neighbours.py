@@ -58,6 +58,19 @@ def test_a_gpu_is_emptied_only_if_all_its_pods_can_leave(mechanism, spec, gpus):
     assert len(cluster.events("Moved")) == 2 * (gpus == 1)
 
 
+def test_a_time_sliced_node_with_two_gpus_is_emptied_as_a_whole():
+    cluster = SharingCluster("time-slicing", {"a": [GPU] * 2})
+    for name in ("large", "m"):
+        cluster.add(name, 9000 if name == "large" else 2000)
+        cluster.until_stable(name)
+    cluster.add_node("b", [GPU] * 2)
+    for name in ("busy", "other"):
+        cluster.add(name, 1000, load=0.1, nodeSelector={"host": "b"})
+    cluster.run(2500)
+    assert {pod["spec"]["nodeName"] for name in ("large", "m") for pod in cluster.pods(name)} == {"b"}
+    assert len(cluster.events("Moved")) == 2
+
+
 @by_each_mechanism
 def test_nothing_moves_for_one_busy_model_or_where_no_gpu_is_better(mechanism):
     cluster = together(mechanism, {"a": [GPU], "b": [GPU]}, "m", "other")

@@ -115,6 +115,15 @@ def test_a_successor_with_no_room_waits_for_downtime_and_then_gets_its_predecess
 
 
 @by_each_mechanism
+def test_two_successors_that_are_promised_the_same_memory_do_not_keep_each_other_out(mechanism):
+    cluster = serving(mechanism, nodes(1), m=10000, other=10000)
+    for name in ("m", "other"):
+        cluster.edit(name, sharing={"memoryMiB": 13000}, rollout={"allowDowntime": True})
+    cluster.run(20)
+    assert cluster.serving("m") or cluster.serving("other")
+
+
+@by_each_mechanism
 def test_replicas_go_to_different_gpus_where_there_are_any(mechanism):
     cluster = SharingCluster(mechanism, nodes(2))
     cluster.add("m", 1000, replicas=3)

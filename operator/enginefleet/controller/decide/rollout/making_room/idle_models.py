@@ -28,6 +28,7 @@ class RoomRequest:
     asked: Mapping[str, datetime] = field(default_factory=dict)
     """The models that should fall asleep, each with the time since which it must have been idle."""
     nominations: Sequence[tuple[Pod, str | None]] = ()
+    is_under_way: bool = False
 
 
 def room_from_idle_models(
@@ -38,6 +39,9 @@ def room_from_idle_models(
     if not (woken_at and placement and snapshot.sleepers) or len(workload.placed) >= workload.needed_replicas:
         return RoomRequest()
     workload.context.run_again_in(_POLL_INTERVAL)  # other models' idle times are not watched
+    # Two pods that are nominated for one GPU keep each other out, so waking models take turns.
+    if any(other.is_making_room for other in snapshot.sleepers):
+        return RoomRequest(nominations=[(pod, None) for pod in workload.pending if pod.nominated_node])
     for part in placement.parts:
         own = workload.of(part.release)
         if successor := find_successor(part, own, own.asked_replicas, snapshot, is_withheld=False):
@@ -62,7 +66,7 @@ def _for_gpu(successor: Successor, workload: Workload, snapshot: ModelSnapshot, 
     def request(name: str, models: Sequence[Sleeper]) -> RoomRequest:
         if workload.context.lacks_lookups or name not in placement.usable_nodes:
             return RoomRequest()
-        return RoomRequest(_asked(models), [(pod, name)] * (pod.nominated_node != name))
+        return RoomRequest(_asked(models), [(pod, name)] * (pod.nominated_node != name), is_under_way=True)
 
     coming = dict.fromkeys([pod.nominated_node, *(other.node for other in asleep)])
     if name := next((name for name in coming if name in nodes and fits_without(name, [])), None):

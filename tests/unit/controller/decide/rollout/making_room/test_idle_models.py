@@ -68,6 +68,19 @@ def test_no_gpu_is_taken_from_another_namespace_a_model_that_never_sleeps_or_one
     assert asleep(cluster, "stranger", "always", "used") == []
 
 
+def test_two_models_that_wake_together_each_get_a_gpu():
+    cluster = whole_gpus(2)
+    cluster.edit("twin", sleepAfterSeconds=40)
+    cluster.run(120)
+    for name in "ab":
+        cluster.edit(name, **HOUR)
+    use_in_turn(cluster, "a", "b")
+    assert asleep(cluster, "m", "twin", "a", "b") == ["m", "twin"]
+    cluster.request()
+    cluster.request("twin")
+    cluster.until(lambda: cluster.serving() and cluster.serving("twin"), 35)
+
+
 def test_a_full_quota_is_freed_too():
     cluster = whole_gpus(4)
     for name in "ab":
