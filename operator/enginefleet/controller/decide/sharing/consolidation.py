@@ -44,7 +44,7 @@ def can_be_emptied(node: str, gpu: str | None, shares: Mapping[str, Sequence[Sha
     for group in (group for group in groups.values() if _weight(group) > _weight(staying)):
         for share in group:
             rooms.setdefault(share.gpu.uuid, _Room(share.gpu.gpu_class, share.gpu.usable_mib)).add(share)
-    for share in sorted(staying, key=lambda share: -share.memory_mib / share.gpu.usable_mib - share.load):
+    for share in sorted(staying, key=lambda share: -share.memory_mib / max(share.gpu.usable_mib, 1) - share.load):
         if not (fitting := [room for room in rooms.values() if room.takes(share)]):
             return False
         min(fitting, key=lambda room: room.memory_mib / share.gpu.usable_mib + room.load / FULL_LOAD).add(share)
