@@ -45,6 +45,11 @@ class ServingSettings(Schema):
     sharing: SharingSettings = SharingSettings()
     empty_dirs: bool = True
 
+    def gpu_resource_for(self, *, shares_gpus: bool) -> str:
+        """Returns the resource that a model's pods ask for, unless its spec names one."""
+        is_sliced = shares_gpus and self.sharing.mechanism == "time-slicing"
+        return self.sharing.gpu_resource if is_sliced else self.gpu_resource
+
 
 class RouterSettings(Schema):
     image: str = "haproxy:3.2.21"

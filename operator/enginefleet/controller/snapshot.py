@@ -62,9 +62,6 @@ class Sleeper:
     is_making_room: bool = False
     """Whether room is being made for one of its pods, which the others that wake must let happen first."""
 
-    def is_idle_at(self, now: datetime) -> bool:
-        return self.idle_since is not None and now - self.idle_since >= _LEAST_IDLE_TIME
-
 
 @dataclass(frozen=True)
 class ModelSnapshot:
@@ -84,6 +81,12 @@ class ModelSnapshot:
     """Why the API server refused some of the model's objects."""
     sleepers: Sequence[Sleeper] = ()
     """For a model that may sleep, the others of its namespace that may, the longest idle first."""
+
+    @property
+    def idle_models(self) -> list[Sleeper]:
+        """The `sleepers` that could give up their room now, the longest idle first."""
+        latest = self.now - _LEAST_IDLE_TIME
+        return [other for other in self.sleepers if other.idle_since and other.idle_since <= latest]
 
     def pods(self, role: Role) -> list[Pod]:
         found = (entry for entry in self.objects.values() if isinstance(entry, Pod) and entry.role == role)

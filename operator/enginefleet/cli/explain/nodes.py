@@ -34,8 +34,7 @@ def wanted_releases(
     Without the chart's `serving` values, they are inferred from the model's earlier releases.
     """
     serving = serving or assumed_serving(model, [model])
-    is_sliced = model.spec.shares_gpus and serving.sharing.mechanism == "time-slicing"
-    resource = serving.sharing.gpu_resource if is_sliced else serving.gpu_resource
+    resource = serving.gpu_resource_for(shares_gpus=model.spec.shares_gpus)
     status, deployed = model.status, model.status.history.deployed
     names = {model.spec.runtime: status.target_revision or (deployed.revision.name if deployed else "")}
     left = {entry.runtime: entry.revision for entry in status.gpu_classes if entry.runtime and entry.revision}

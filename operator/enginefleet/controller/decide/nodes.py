@@ -65,8 +65,9 @@ def plan_node(snapshot: NodeSnapshot) -> NodePlan:
     building = any(engine.state.is_at_work for agent in up.values() for engine in agent.engines)
     needed = building or any(required.is_awaited for required in snapshot.requirements)
     is_done = all(_is_done(job, gpu_node) for job in assignments)
+    full = dict.fromkeys(_full_labels(snapshot, shared), "true")
     return NodePlan(
-        labels=label_changes(node, node_labels(agents.values(), ready) | dict.fromkeys(_full_labels(snapshot), "true")),
+        labels=label_changes(node, node_labels(agents.values(), ready) | full),
         annotations=guard_changes(node, needed=needed),
         spec=spec,
         only_tidies=is_done and gpu_node.spec is not None and _without_peers(spec) == _without_peers(gpu_node.spec),
@@ -90,16 +91,15 @@ def node_labels(agents: Collection[AgentReport], ready_revisions: Collection[str
     return headline | dict.fromkeys(marks, "true")
 
 
-def _full_labels(snapshot: NodeSnapshot) -> Iterator[str]:
+def _full_labels(snapshot: NodeSnapshot, shared: SharedNode | None) -> Iterator[str]:
     """Yields a label for each release that the node's shared GPUs have no room for, which keeps its pods away."""
     if not (state := snapshot.state):
         return
     if snapshot.unplanned:  # their needs are not known yet
         yield from (key for key in state.node.labels if key.startswith(FULL_LABEL_PREFIX))
-    in_use = shared_node(state)
     for required in snapshot.requirements:
         for release, need in required.needs.items():
-            if node := in_use or shared_node(state, need):
+            if node := shared or shared_node(state, need):
                 promised = _promised_before(required.model, node)
                 if node.offers(need) and not node.with_expected(promised).gpus_with_room(need):
                     yield FULL_LABEL_PREFIX + release

@@ -57,8 +57,8 @@ def place(release: Release, snapshot: ModelSnapshot, history: History, workload:
     short_of = frozenset(key for key in chooser.pools if not chooser.take_spares(key, options.spare_nodes, has_pods))
     lacks_room = not chooser.make_room(to_come)
     if lacks_room and sleep_phase_of(history) is SleepPhase.WAKING:
-        idle = (sleeper for sleeper in snapshot.sleepers if sleeper.is_idle_at(snapshot.now))
-        chooser.take(chooser.eligible(p.node for each in islice(idle, _IDLE_MODELS_CONSIDERED) for p in each.pods[:1]))
+        idle = snapshot.idle_models[:_IDLE_MODELS_CONSIDERED]
+        chooser.take(chooser.eligible(pod.node for model in idle for pod in model.pods[:1]))
     wants_better = _take_better_gpus(chooser, release, workload)
     stuck = 0 if history.is_handing_over else _extra_nodes(workload.of(release))
     # While pods move, a node that has just lost its pod is about to get another.

@@ -86,14 +86,8 @@ def _revision(model: InferenceModel, history: History, source: PinnedSource, set
         triton=spec.triton,
         validation=spec.validation,
         overrides=spec.class_overrides,
-        gpus=spec.accelerator_selector.gpu_filter(_gpu_resource(spec, settings)),
+        gpus=spec.accelerator_selector.gpu_filter(settings.serving.gpu_resource_for(shares_gpus=spec.shares_gpus)),
     ).named_for(model.metadata)
-
-
-def _gpu_resource(spec: ModelSpec, settings: Settings) -> str:
-    sharing = settings.serving.sharing
-    is_sliced = spec.shares_gpus and sharing.mechanism == "time-slicing"
-    return sharing.gpu_resource if is_sliced else settings.serving.gpu_resource
 
 
 def release_of(model: InferenceModel, history: History, source: PinnedSource, settings: Settings) -> Release:

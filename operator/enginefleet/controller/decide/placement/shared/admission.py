@@ -91,7 +91,8 @@ class _Accounts:
                 self._add(pod, gpus, mib)
             elif gpus:
                 waiting.add(pod.metadata.uid)
-                refused |= set() if all(_will_have_room(gpu, mib) for gpu in gpus) else {pod.metadata.uid}
+                if not all(_will_have_room(gpu, mib) for gpu in gpus):
+                    refused.add(pod.metadata.uid)
                 self._add(pod, gpus, 0)  # it has its slice, and takes no memory
             elif earlier or not self._node.offers(need):  # it has a whole GPU, or one that is not offered just now
                 admitted.append(earlier or _entry(pod, self._node.gpu_node.gpu_uuids, 0))
@@ -102,8 +103,10 @@ class _Accounts:
             waiting |= {pod.metadata.uid} if need.resource else set()
             for gpu in (self._node.gpus_with_room(need) or self._node.likely_gpus(need))[:1]:
                 self._add(pod, [gpu], self._node.mib_on(gpu, need))
-        admitted = sorted(admitted, key=lambda entry: (entry.namespace, entry.name))
-        return replace(self._node, admitted=admitted * self._node.is_time_sliced, waiting=waiting, refused=refused)
+        admitted = (
+            sorted(admitted, key=lambda entry: (entry.namespace, entry.name)) if self._node.is_time_sliced else []
+        )
+        return replace(self._node, admitted=admitted, waiting=waiting, refused=refused)
 
     def _may_be_running(self, pod: Pod) -> bool:
         """Whether the pod is past waiting: it is admitted, or it started before its node was known to be shared."""

@@ -1,6 +1,6 @@
 """Finds the idle models of a namespace that must fall asleep early, so that a model that wakes gets their room."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 
@@ -73,7 +73,7 @@ def _for_gpu(successor: Successor, workload: Workload, snapshot: ModelSnapshot, 
         return request(name, [])
     # The models are taken in the order of their idleness, until those of one node make enough room together.
     taken: dict[str, list[Sleeper]] = {}
-    for sleeper in _longest_idle(snapshot):
+    for sleeper in snapshot.idle_models:
         for name in sorted({other.node for other in sleeper.pods} & nodes.keys()):
             models = taken[name] = [*taken.get(name, []), sleeper]
             if fits_without(name, models):
@@ -97,15 +97,11 @@ def _for_quota(successor: Successor, workload: Workload, snapshot: ModelSnapshot
     is_coming = is_within(quotas, demands) or counts_ended_pods(quotas, counted, demands) or frees_enough(leaving)
     if is_coming or workload.context.lacks_lookups:
         return RoomRequest()
-    return RoomRequest(_asked([sleeper for sleeper in _longest_idle(snapshot) if frees_enough(sleeper.pods)][:1]))
+    return RoomRequest(_asked([sleeper for sleeper in snapshot.idle_models if frees_enough(sleeper.pods)][:1]))
 
 
 def _pods_of_sleeping(snapshot: ModelSnapshot) -> list[Pod]:
     return [pod for sleeper in snapshot.sleepers if sleeper.is_asleep for pod in sleeper.pods]
-
-
-def _longest_idle(snapshot: ModelSnapshot) -> Iterator[Sleeper]:
-    return (sleeper for sleeper in snapshot.sleepers if sleeper.is_idle_at(snapshot.now))
 
 
 def _asked(models: Sequence[Sleeper]) -> dict[str, datetime]:
