@@ -43,7 +43,7 @@ spec:
       jsonPath: .metadata.creationTimestamp
     - name: Serving
       type: string
-      jsonPath: .status.servingRevision
+      jsonPath: .status.servingRelease
       priority: 1
     - name: URL
       type: string
@@ -1164,7 +1164,7 @@ spec:
                     type: boolean
                   progressDeadlineSeconds:
                     default: 600
-                    description: How long new pods may fail before the last good revision is restored.
+                    description: How long new pods may fail before the last good release is restored.
                     minimum: 1
                     type: integer
                     maximum: 2147483647
@@ -1635,6 +1635,12 @@ spec:
               engines:
                 type: string
                 description: GPU classes that have an engine, out of those that should, such as `3/4`.
+              targetRelease:
+                type: string
+                description: The name of the release that the spec asks for.
+              servingRelease:
+                type: string
+                description: The name of the last release that rolled out in full.
               targetRevision:
                 type: string
                 description: The revision that the spec asks for.
@@ -1644,8 +1650,12 @@ spec:
               canary:
                 description: The canary, present while a new release has only `canaryTrafficPercent` of the requests.
                 properties:
+                  release:
+                    description: The canary's name. `servingRelease` has the other requests.
+                    type: string
                   revision:
-                    description: The canary's revision. `servingRevision` has the other requests.
+                    description: The revision whose engines the canary serves. It shares that with any release that
+                      differs only in its pods.
                     type: string
                   trafficPercent:
                     description: The canary's share of the requests.
@@ -2611,7 +2621,7 @@ spec:
                 - digest
                 type: object
               history:
-                description: The operator's own record, from which it restores the last good revision. Not for programs
+                description: The operator's own record, from which it restores the last good release. Not for programs
                   to read.
                 properties:
                   deployed:
@@ -6706,7 +6716,7 @@ spec:
                               is spare.
                             type: boolean
                           progressDeadlineSeconds:
-                            description: How long new pods may fail before the last good revision is restored.
+                            description: How long new pods may fail before the last good release is restored.
                             minimum: 1
                             type: integer
                           minReadySeconds:

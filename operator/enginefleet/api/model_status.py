@@ -165,6 +165,11 @@ class Release(Schema):
     def id(self) -> str:
         return fingerprint(self.replace(requests={}, ages_connections=False).without_defaults(), 10)
 
+    @property
+    def name(self) -> str:
+        """The release's name for users, and its pods' label. Before template 5, each part had a label of its own."""
+        return self.part_of if self.part_of and self.template >= 5 else self.id
+
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         copy = super().model_copy(update=update, deep=deep)
         for cached in ("id", "_parts"):
@@ -368,8 +373,10 @@ class Waiting(Schema):
 class CanaryStatus(Schema):
     """A canary's share of the requests, and its pods."""
 
+    release: str = ""
+    """The canary's name. `servingRelease` has the other requests."""
     revision: str
-    """The canary's revision. `servingRevision` has the other requests."""
+    """The revision whose engines the canary serves. It shares that with any release that differs only in its pods."""
     traffic_percent: int
     """The canary's share of the requests."""
     replicas: int
@@ -424,6 +431,10 @@ class ModelStatus(Schema):
     """The label selector of the Triton pods, for the scale subresource."""
     engines: str | None = None
     """GPU classes that have an engine, out of those that should, such as `3/4`."""
+    target_release: str | None = None
+    """The name of the release that the spec asks for."""
+    serving_release: str | None = None
+    """The name of the last release that rolled out in full."""
     target_revision: str | None = None
     """The revision that the spec asks for."""
     serving_revision: str | None = None
@@ -459,7 +470,7 @@ class ModelStatus(Schema):
     source: PinnedSource | None = None
     """The bytes that `storageUri` resolved to."""
     history: History = History()
-    """The operator's own record, from which it restores the last good revision. Not for programs to read."""
+    """The operator's own record, from which it restores the last good release. Not for programs to read."""
 
     def condition(self, kind: str) -> Condition | None:
         return next((condition for condition in self.conditions if condition.type == kind), None)

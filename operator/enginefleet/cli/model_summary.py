@@ -34,7 +34,7 @@ def notes_of(model: InferenceModel) -> list[str]:
     if autoscaling := settings_in_force(model).autoscaling:
         notes.append(_autoscaling_note(model, autoscaling))
     if canary := status.canary:
-        notes.append(f"The canary is revision {canary.revision}. The other requests go to {status.serving_revision}")
+        notes.append(f"The canary is release {canary.release}. The other requests go to {status.serving_release}")
     if status.placeholders:
         notes.append(f"Placeholder pods ask an autoscaler for room for {status.placeholders} more")
     if status.access and status.access.callers:

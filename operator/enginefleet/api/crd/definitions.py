@@ -23,7 +23,7 @@ def definitions() -> list[Json]:
             _column("Engines", ".status.engines"),
             _column("Reason", ".status.lastFailureInfo.reason"),
             _column("Age", ".metadata.creationTimestamp", "date"),
-            _column("Serving", ".status.servingRevision", wide=True),
+            _column("Serving", ".status.servingRelease", wide=True),
             _column("URL", ".status.url", wide=True),
             _column("Message", f"{_READY}.message", wide=True),
         ],

@@ -11,7 +11,7 @@ class Rollout(Schema):
     allow_downtime: bool = False
     """Whether the last pod may stop before its successor starts, when no GPU is spare."""
     progress_deadline_seconds: int = Field(600, ge=1)
-    """How long new pods may fail before the last good revision is restored."""
+    """How long new pods may fail before the last good release is restored."""
     min_ready_seconds: int = Field(30, ge=0, le=3600)
     """How long a new pod must stay ready before it replaces an old one, and before its release counts as good."""
     drain_seconds: int = Field(20, ge=3, le=3600)

@@ -55,7 +55,7 @@ from enginefleet.kube.kinds import DEPLOYMENT, DISRUPTION_BUDGET
 from enginefleet.serving.drain import DRAIN_SIGNAL, UID_VARIABLE
 from enginefleet.serving.launcher import LAUNCHER_FILE
 
-TEMPLATE_VERSION = 4
+TEMPLATE_VERSION = 5
 """The version of the Deployment and its pod template."""
 
 _SUFFIX = re.compile("(?:(-[0-9a-f]{10})(?:-[0-9a-f]{5})?)?")  # of the release, and of the chosen GPUs
@@ -120,7 +120,8 @@ def deployment(
     model: InferenceModel, release: Release, replicas: int, nudge: str | None, choice: GpuChoice | None = None
 ) -> Desired:
     """Builds the Deployment. One with an earlier template is only scaled, since a new one would restart its pods."""
-    own_pods = selector(model, Role.SERVER) | {RELEASE_LABEL: release.id} | _choice_label(choice)
+    own_pods = selector(model, Role.SERVER) | {RELEASE_LABEL: release.name} | _choice_label(choice)
+    own_pods |= {REVISION_LABEL: release.revision.name} if release.name != release.id else {}
     spec = {
         "replicas": replicas,
         "revisionHistoryLimit": 2,
@@ -128,7 +129,7 @@ def deployment(
         "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
         "template": pod_template(model, release, choice),
     }
-    labels = (release.pod.pod_labels or {}) | {RELEASE_LABEL: release.id}
+    labels = (release.pod.pod_labels or {}) | {RELEASE_LABEL: release.name}
     metadata = owned_metadata(model, Role.SERVER, deployment_name(model, release, choice), labels)
     annotations = {"annotations": {f"{GROUP}/try-again": nudge}} if nudge else {}
     on_drift = OnDrift.APPLY if release.template == TEMPLATE_VERSION else OnDrift.SCALE
@@ -138,7 +139,7 @@ def deployment(
 def pod_template(model: InferenceModel, release: Release, choice: GpuChoice | None = None) -> Json:
     pod, revision = release.pod, release.revision.name
     ours = (
-        pod_labels(model, Role.SERVER) | {REVISION_LABEL: revision, RELEASE_LABEL: release.id} | _choice_label(choice)
+        pod_labels(model, Role.SERVER) | {REVISION_LABEL: revision, RELEASE_LABEL: release.name} | _choice_label(choice)
     )
     annotations, protocol = _annotations(release), protocol_named(release.revision.protocol)
     ours |= {} if protocol is TRITON else {PROTOCOL_LABEL: protocol.name}

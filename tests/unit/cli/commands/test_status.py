@@ -138,8 +138,16 @@ def test_the_pods_of_an_autoscaled_model_are_the_operators_choice(replicas, note
     ("fields", "words"),
     [
         (
-            {"canary": {"revision": "m-2", "trafficPercent": 10, "replicas": 2, "availableReplicas": 1}},
-            "The canary is revision m-2",
+            {
+                "canary": {
+                    "release": "b2",
+                    "revision": "m-2",
+                    "trafficPercent": 9,
+                    "replicas": 2,
+                    "availableReplicas": 1,
+                }
+            },
+            "The canary is release b2",
         ),
         ({"interfaceChange": {"revision": "m-2", "losses": ["[b]x[/b] is gone"]}}, "may break: [b]x[/b] is gone"),
         ({"warnings": [{"reason": "UnknownPreferredClass", "message": "no h100"}]}, "Warning: no h100"),

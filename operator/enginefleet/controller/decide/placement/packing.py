@@ -55,14 +55,14 @@ class Packer:
 
     def take(self, spot: Spot) -> None:
         node, shared = self._nodes[spot.node.name]
-        pod = Occupant(*self._model, "", spot.memory_mib, self._release.id, self._load)
+        pod = Occupant(*self._model, "", spot.memory_mib, self._release.name, self._load)
         self._nodes[node.name] = node, shared.with_occupant([spot.gpu.gpu.uuid], pod)
 
     def _own_pods(self, gpu: SharedGpu) -> tuple[list[Occupant], list[Occupant]]:
         """Returns the model's pods on the GPU: those of this release, and those of others."""
         own = [other for other in gpu.occupants if (other.namespace, other.model) == self._model]
-        staying = [other for other in own if other.release != self._release.id and not other.is_leaving]
-        return [other for other in own if other.release == self._release.id and not other.is_leaving], staying
+        staying = [other for other in own if other.release != self._release.name and not other.is_leaving]
+        return [other for other in own if other.release == self._release.name and not other.is_leaving], staying
 
     def _neighbours_load(self, gpu: SharedGpu) -> float:
         """A successor takes over its predecessor's load, so that counts only once."""

@@ -92,7 +92,7 @@ def _memory_need(release: Release, snapshot: ModelSnapshot, workload: Workload) 
         reports = (fleet.gpu_nodes[node].engines.get((name, gpu_class)) for _, gpu_class in fleet.pools_of(node))
         measured |= {report.gpu_class: report.memory_mib for report in reports if report and report.memory_mib}
     is_for_load = spec.autoscaling and len(workload.of(release).placed) >= spec.least_replicas
-    return replace(MemoryNeed.of_release(release), measured=measured, apart_from=release.id if is_for_load else None)
+    return replace(MemoryNeed.of_release(release), measured=measured, apart_from=release.name if is_for_load else None)
 
 
 def _take_better_gpus(chooser: "_NodeChooser", release: Release, workload: Workload) -> bool:

@@ -83,7 +83,7 @@ def too_many_errors(history: History, routers: Routers) -> Problem | None:
         return None
     routers.context.run_again_in(_CHECK_INTERVAL)
     new, old = (
-        routers.counters.of(part.id for part in of.parts) for of in (history.deployed, history.last_good_before)
+        routers.counters.of({part.name for part in of.parts}) for of in (history.deployed, history.last_good_before)
     )
     if not is_clearly_worse(new, old):
         return None
@@ -104,6 +104,7 @@ def canary_status(history: History, workload: Workload) -> CanaryStatus | None:
     assert history.deployed
     assert history.canary_percent is not None
     return CanaryStatus(
+        release=history.deployed.name,
         revision=history.deployed.revision.name,
         traffic_percent=history.canary_percent,
         replicas=canary_replicas(history, workload),

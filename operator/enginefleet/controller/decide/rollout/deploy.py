@@ -42,7 +42,7 @@ def deploy_target(
     if not target or target.release == history.deployed:
         return history, None
     if history.failed_rollout:
-        return history, Hold(ROLLED_BACK, "its pods failed, so the last good revision was restored")
+        return history, Hold(ROLLED_BACK, "its pods failed, so the last good release was restored")
     if change and change.approve_command:
         return history, Hold(HELD, "the change is held until it is approved", as_problem(change))
     if obstacle := _missing_engines(target, current, workload) or _missing_capacity(target, workload):

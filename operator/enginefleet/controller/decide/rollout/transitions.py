@@ -66,7 +66,7 @@ def roll_back(history: History, cause: Problem, workload: Workload) -> History:
 
 def _switch_to(release: Release, history: History, workload: Workload) -> History:
     canary_parts = history.deployed.parts if history.deployed and phase_of(history) is Phase.CANARY else []
-    withdrawn = {*history.withdrawn, *(part.id for part in canary_parts)} - {part.id for part in release.parts}
+    withdrawn = {*history.withdrawn, *(part.name for part in canary_parts)} - {part.name for part in release.parts}
     history = history.replace(
         deployed=release,
         outgoing=None if history.outgoing == release else history.outgoing,

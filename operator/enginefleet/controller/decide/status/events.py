@@ -35,13 +35,13 @@ def events_between(before: ModelStatus, after: ModelStatus) -> list[Event]:
     if deployed and deployed != before.history.deployed:
         restored = after.history.failed_rollout is not None
         kind, reason = ("Warning", "RolledBack") if restored else ("Normal", "RollingOut")
-        message = f"pods are moving to revision {deployed.revision.name}"
+        message = f"pods are moving to release {deployed.name}"
         left = before.history.deployed
         if left and (old := left.revision.weights_digest) != (new := deployed.revision.weights_digest):
             message += f", whose weights have the digest {new} in place of {old}"
         events.append(Event(kind, reason, message))
     if after.state == ModelState.READY and before.state != ModelState.READY:
-        events.append(Event("Normal", "Ready", f"revision {after.serving_revision} serves"))
+        events.append(Event("Normal", "Ready", f"release {after.serving_release} serves"))
     if before.log_token and after.log_token != before.log_token:
         events.append(Event("Normal", "TokensRotated", "the model has a new transfer token and a new log token"))
     return [*events, *_phase_events(before.history, after.history)]
@@ -85,11 +85,11 @@ def _phase_events(before: History, after: History) -> Iterator[Event]:
     if step and step != last:
         yield Event("Normal", step.reason, step.message)
     if after.deployed and after.canary_percent != before.canary_percent:
-        name = after.deployed.revision.name
+        name = after.deployed.name
         if phase_of(after) is Phase.CANARY:
-            yield Event("Normal", "Canary", f"revision {name} is to get {after.canary_percent}% of the requests")
+            yield Event("Normal", "Canary", f"release {name} is to get {after.canary_percent}% of the requests")
         elif after.deployed == before.deployed:
-            yield Event("Normal", "Promoted", f"revision {name} replaces the last good one")
+            yield Event("Normal", "Promoted", f"release {name} replaces the last good one")
 
 
 def _engine_events(before: ModelStatus, after: ModelStatus) -> Iterator[Event]:

@@ -59,6 +59,8 @@ def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
         available_replicas=len(workload.available),
         selector=",".join(f"{key}={value}" for key, value in selector(model, Role.SERVER).items()),
         engines=f"{sum(entry.copies.available > 0 for entry in counted)}/{len(counted)}",
+        target_release=rollout.target.release.name if rollout.target else None,
+        serving_release=serving.name if serving else None,
         target_revision=rollout.target.release.revision.name if rollout.target else None,
         serving_revision=serving.revision.name if serving else None,
         canary=canary_status(history, workload),

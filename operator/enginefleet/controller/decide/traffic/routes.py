@@ -81,6 +81,7 @@ def _routes(
 ) -> Iterator[Route]:
     shares = [(_last_good_in_rollout(history), None), (history.deployed, history.canary_percent)]
     for release, percent in shares:
+        routes: dict[str, Route] = {}
         for part in placements[release.id].parts if release else ():
             classes = (entry for entry in class_statuses(part, ()) if entry.copies.available)
             speeds = {entry.name: entry.speed.requests_per_second if entry.speed else None for entry in classes}
@@ -92,7 +93,9 @@ def _routes(
                 )
                 for name, speed in speeds.items()
             }
-            yield Route(part.release.id, speeds, percent, limits)
+            others = routes.get(label := part.release.name, Route(label, {}))  # each part has its own GPU classes
+            routes[label] = Route(label, {**others.speeds, **speeds}, percent, {**others.limits, **limits})
+        yield from routes.values()
     if phase_of(history) is not Phase.CANARY:  # beside a canary, only the releases that are named get requests
         yield from (Route(release, {}, 0) for release in history.withdrawn)
 

@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 
+from enginefleet.api.names import RELEASE_LABEL
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.cluster import Cluster, fate
 from tests.unit.controller.world import A100, TWO_RUNTIMES, V100, gpu
@@ -34,6 +35,16 @@ def test_each_class_takes_the_first_runtime_that_can_serve_it():
     assert status.engines == "3/3"
     assert len(cluster.api.all(kinds.SERVICE)) == 2
     assert sorted(cluster.agents.compiled) == ["both", "new", "old"]
+
+
+def test_the_pods_of_every_runtime_have_the_releases_one_name():
+    cluster = full()
+    assert cluster.releases_reached() == {cluster.status().serving_release}
+    assert len(cluster.behind_service()) == 4
+    for deployment in cluster.deployments():
+        assert deployment["metadata"]["labels"][RELEASE_LABEL] == cluster.status().serving_release
+        own = deployment["spec"]["selector"]["matchLabels"].items()
+        assert sum(own <= pod["metadata"]["labels"].items() for pod in cluster.pods()) == 2
 
 
 def test_a_cluster_of_old_gpus_alone_serves():
