@@ -1461,6 +1461,36 @@ spec:
                 type: object
                 description: Who may call the model from outside its namespace. A change applies at once, also under
                   `suspend`, and restarts nothing.
+              tracing:
+                properties:
+                  endpoint:
+                    description: The collector's OTLP/HTTP address, such as `http://otel-collector.monitoring:4318`.
+                      `/v1/traces` is added unless it ends in that.
+                    maxLength: 512
+                    type: string
+                  sampleRate:
+                    description: The fraction of requests to trace, among those with no `traceparent`. Triton traces
+                      one request in N, so it takes the nearest N. A request with a `traceparent` is traced if its
+                      caller samples it, also at 0.
+                    maximum: 1
+                    minimum: 0
+                    type: number
+                required:
+                - endpoint
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .endpoint
+                  message: must hold no credentials and no query, since the pod's spec shows it. Set OTEL_EXPORTER_OTLP_HEADERS
+                    from a Secret in env
+                  rule: '!self.endpoint.matches(r''^(.*[@?].*)$'')'
+                - fieldPath: .endpoint
+                  message: is an OTLP/gRPC address, and traces are sent over OTLP/HTTP, whose usual port is 4318
+                  rule: '!self.endpoint.matches(r''^(grpcs?://.*|([a-z]+://)?[^/]*:4317(/.*)?)$'')'
+                - fieldPath: .endpoint
+                  message: must be a URL such as http://otel-collector.monitoring:4318
+                  rule: self.endpoint.matches(r'^((https?://)?([A-Za-z0-9_][A-Za-z0-9_.-]*|\[[0-9A-Fa-f:.]+\])(:([1-9][0-9]{0,3}|[1-5][0-9]{4}|6[0-4][0-9]{3}|65[0-4][0-9]{2}|655[0-2][0-9]|6553[0-5]))?(/[A-Za-z0-9_.~%/-]*)?)$')
+                description: Makes the pods send OpenTelemetry traces of their requests. A change replaces the pods,
+                  and compiles nothing.
             required:
             - storageUri
             type: object
@@ -3653,6 +3683,24 @@ spec:
                             description: The GPU memory to set aside for each pod, in place of what verification
                               measured on its GPU class.
                         type: object
+                      tracing:
+                        properties:
+                          endpoint:
+                            description: The collector's OTLP/HTTP address, such as `http://otel-collector.monitoring:4318`.
+                              `/v1/traces` is added unless it ends in that.
+                            maxLength: 512
+                            type: string
+                          sampleRate:
+                            description: The fraction of requests to trace, among those with no `traceparent`. Triton
+                              traces one request in N, so it takes the nearest N. A request with a `traceparent`
+                              is traced if its caller samples it, also at 0.
+                            maximum: 1
+                            minimum: 0
+                            type: number
+                        required:
+                        - endpoint
+                        type: object
+                        description: The spec's `tracing`.
                       platform:
                         description: The chart's settings for Triton pods.
                         properties:
@@ -4841,6 +4889,24 @@ spec:
                             description: The GPU memory to set aside for each pod, in place of what verification
                               measured on its GPU class.
                         type: object
+                      tracing:
+                        properties:
+                          endpoint:
+                            description: The collector's OTLP/HTTP address, such as `http://otel-collector.monitoring:4318`.
+                              `/v1/traces` is added unless it ends in that.
+                            maxLength: 512
+                            type: string
+                          sampleRate:
+                            description: The fraction of requests to trace, among those with no `traceparent`. Triton
+                              traces one request in N, so it takes the nearest N. A request with a `traceparent`
+                              is traced if its caller samples it, also at 0.
+                            maximum: 1
+                            minimum: 0
+                            type: number
+                        required:
+                        - endpoint
+                        type: object
+                        description: The spec's `tracing`.
                       platform:
                         description: The chart's settings for Triton pods.
                         properties:
@@ -5955,6 +6021,24 @@ spec:
                             description: The GPU memory to set aside for each pod, in place of what verification
                               measured on its GPU class.
                         type: object
+                      tracing:
+                        properties:
+                          endpoint:
+                            description: The collector's OTLP/HTTP address, such as `http://otel-collector.monitoring:4318`.
+                              `/v1/traces` is added unless it ends in that.
+                            maxLength: 512
+                            type: string
+                          sampleRate:
+                            description: The fraction of requests to trace, among those with no `traceparent`. Triton
+                              traces one request in N, so it takes the nearest N. A request with a `traceparent`
+                              is traced if its caller samples it, also at 0.
+                            maximum: 1
+                            minimum: 0
+                            type: number
+                        required:
+                        - endpoint
+                        type: object
+                        description: The spec's `tracing`.
                       platform:
                         description: The chart's settings for Triton pods.
                         properties:

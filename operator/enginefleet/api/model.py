@@ -21,6 +21,7 @@ from enginefleet.api.spec.router import ROUTER_RULES, RouterOptions
 from enginefleet.api.spec.service import ServiceSettings
 from enginefleet.api.spec.sharing import Sharing
 from enginefleet.api.spec.sizes import LARGEST_POD_SETTINGS_BYTES, check_size
+from enginefleet.api.spec.tracing import Tracing
 
 SHA256_PATTERN = r"^[0-9a-fA-F]{64}$"
 
@@ -105,6 +106,8 @@ class ModelSpec(PodSettings, SourceSpec):
     access: Access = Access()
     """Who may call the model from outside its namespace. A change applies at once, also under `suspend`, and restarts
     nothing."""
+    tracing: Tracing | None = None
+    """Makes the pods send OpenTelemetry traces of their requests. A change replaces the pods, and compiles nothing."""
 
     rules = (*FORMAT_RULES, *ROUTER_RULES)
 

@@ -21,6 +21,7 @@ from enginefleet.api.spec.pod import Platform, PodSettings
 from enginefleet.api.spec.rollout import PlacementOptions, Rollout
 from enginefleet.api.spec.router import RouterOptions
 from enginefleet.api.spec.sharing import Sharing
+from enginefleet.api.spec.tracing import Tracing
 
 MAX_LOSSES = 16
 
@@ -130,6 +131,8 @@ class Release(Schema):
     """Whether pods get GPUs through DRA, rather than from the device plugin."""
     sharing: Sharing | None = None
     """The spec's `sharing`, if it is enabled."""
+    tracing: Tracing | None = None
+    """The spec's `tracing`."""
     platform: Platform = Platform()
     """The chart's settings for Triton pods."""
     requests: dict[str, str] = {}

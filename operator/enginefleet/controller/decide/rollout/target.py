@@ -102,6 +102,7 @@ def release_of(model: InferenceModel, history: History, source: PinnedSource, se
         drain_seconds=spec.rollout.drain_seconds,
         dra=settings.serving.dra.enabled,
         sharing=spec.sharing if spec.shares_gpus else None,
+        tracing=spec.tracing,
         platform=Platform(
             assigned_user_ids=settings.assigned_user_ids,
             empty_dirs=settings.serving.empty_dirs or FORMATS[spec.model_format.name].needs_empty_dirs,
