@@ -1186,6 +1186,12 @@ spec:
                     description: Whether a change that would break clients waits until it is approved. Otherwise
                       it rolls out, with a warning.
                     type: boolean
+                  maxCanaryDifference:
+                    minimum: 0
+                    type: number
+                    description: The largest relative error, as `enginefleet compare` prints it, between a canary's
+                      answers and the serving release's. A canary that is past it, or cannot be compared, gets no
+                      requests. Without it, there is no limit.
                 type: object
               router:
                 properties:
@@ -1696,6 +1702,41 @@ spec:
                   availableReplicas:
                     description: The canary's ready pods. Where no GPU is free, it has only one.
                     type: integer
+                  difference:
+                    description: How far the canary's answers are from the serving release's, measured before it
+                      got a request.
+                    properties:
+                      relativeError:
+                        type: number
+                        description: The worst output's relative error, as `enginefleet compare` measures it. It
+                          is absent if nothing was compared, or if there is a `mismatch`.
+                      mismatch:
+                        type: string
+                        description: 'How the answers differ, where no number can say it: NaN, infinity, another
+                          shape, or a failed request. It counts as past any limit.'
+                      output:
+                        type: string
+                        description: The output that differs most. In a repository it is `MODEL/OUTPUT`.
+                      example:
+                        type: string
+                        description: The value of that output that differs most, in both answers.
+                      realSamples:
+                        type: boolean
+                        description: Whether the inputs were the spec's validation samples, rather than generated
+                          ones.
+                      notCompared:
+                        type: string
+                        description: What `relativeError` does not cover, and why.
+                      release:
+                        description: The canary's release ID.
+                        type: string
+                      baseline:
+                        description: The ID of the release that it was compared with.
+                        type: string
+                    required:
+                    - release
+                    - baseline
+                    type: object
                 required:
                 - revision
                 - trafficPercent
@@ -6544,6 +6585,41 @@ spec:
                   canaryPercent:
                     type: integer
                     description: The deployed release's share of the requests, while it is a canary.
+                  canaryDifference:
+                    description: How far the latest canary's answers are from the release's that served then. It
+                      stays until the next canary.
+                    properties:
+                      relativeError:
+                        type: number
+                        description: The worst output's relative error, as `enginefleet compare` measures it. It
+                          is absent if nothing was compared, or if there is a `mismatch`.
+                      mismatch:
+                        type: string
+                        description: 'How the answers differ, where no number can say it: NaN, infinity, another
+                          shape, or a failed request. It counts as past any limit.'
+                      output:
+                        type: string
+                        description: The output that differs most. In a repository it is `MODEL/OUTPUT`.
+                      example:
+                        type: string
+                        description: The value of that output that differs most, in both answers.
+                      realSamples:
+                        type: boolean
+                        description: Whether the inputs were the spec's validation samples, rather than generated
+                          ones.
+                      notCompared:
+                        type: string
+                        description: What `relativeError` does not cover, and why.
+                      release:
+                        description: The canary's release ID.
+                        type: string
+                      baseline:
+                        description: The ID of the release that it was compared with.
+                        type: string
+                    required:
+                    - release
+                    - baseline
+                    type: object
                   withdrawn:
                     description: The release labels of former canaries, whose pods get no requests.
                     items:
@@ -6818,6 +6894,12 @@ spec:
                             description: Whether a change that would break clients waits until it is approved. Otherwise
                               it rolls out, with a warning.
                             type: boolean
+                          maxCanaryDifference:
+                            minimum: 0
+                            type: number
+                            description: The largest relative error, as `enginefleet compare` prints it, between
+                              a canary's answers and the serving release's. A canary that is past it, or cannot
+                              be compared, gets no requests. Without it, there is no limit.
                         type: object
                     type: object
                   rotation:

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, Self
 
 from enginefleet.api.capacity import CapacityStatus, ScalingRecord
+from enginefleet.api.difference import CanaryDifference
 from enginefleet.api.interface import Interface, Measurements
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, fingerprint, revision_stem
 from enginefleet.api.problem import Problem
@@ -317,6 +318,8 @@ class History(Schema):
     """The approval of the last interface change that rolled out in full. It approves no later one."""
     canary_percent: int | None = None
     """The deployed release's share of the requests, while it is a canary."""
+    canary_difference: CanaryDifference | None = None
+    """How far the latest canary's answers are from the release's that served then. It stays until the next canary."""
     withdrawn: list[str] = []
     """The release labels of former canaries, whose pods get no requests."""
     sleep: Sleep | None = None
@@ -386,6 +389,8 @@ class CanaryStatus(Schema):
     """Pods that the canary should have, beside `spec.replicas` of the last good release."""
     available_replicas: int
     """The canary's ready pods. Where no GPU is free, it has only one."""
+    difference: CanaryDifference | None = None
+    """How far the canary's answers are from the serving release's, measured before it got a request."""
 
 
 class InterfaceChange(Schema):

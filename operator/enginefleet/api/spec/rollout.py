@@ -18,6 +18,9 @@ class Rollout(Schema):
     """How long a stopping pod keeps answering, while clients move to other pods."""
     hold_on_interface_change: bool = True
     """Whether a change that would break clients waits until it is approved. Otherwise it rolls out, with a warning."""
+    max_canary_difference: float | None = Field(None, ge=0)
+    """The largest relative error, as `enginefleet compare` prints it, between a canary's answers and the serving
+    release's. A canary that is past it, or cannot be compared, gets no requests. Without it, there is no limit."""
 
 
 class PlacementOptions(Schema):
