@@ -72,3 +72,27 @@ def test_a_wrong_peer_is_refused_by_its_field(kube, peers, field):
     with pytest.raises(ApiError) as refusal:
         kube.create(INFERENCE_MODEL, manifest(peers) | {"metadata": {"namespace": "default", "name": "refused"}})
     assert f"{field}:" in str(refusal.value)
+
+
+@pytest.mark.parametrize("secret", ["tokenSecretName", "tlsSecretName"])
+@pytest.mark.parametrize(
+    ("name", "more", "field"),
+    [
+        ("model.example.com", {"replicas": 256}, None),
+        ("", {}, "spec.access.{}"),
+        ("other/tokens", {}, "spec.access.{}"),
+        ("Tokens", {}, "spec.access.{}"),
+        ("tokens", {"router": {"enabled": False}}, "spec.access.{}"),
+        ("tokens", {"replicas": 257}, "spec.replicas"),
+    ],
+)
+def test_tokens_and_tls_need_a_secrets_name_and_the_router(kube, secret, name, more, field):
+    model = manifest("")
+    model["spec"] |= {"access": {secret: name}} | more
+    assert [finding.field for finding in check_document(model)[1]] == ([field.format(secret)] if field else [])
+    if not field:
+        assert kube.apply(INFERENCE_MODEL, model, "user")["spec"]["access"] == {secret: name}
+        return
+    with pytest.raises(ApiError) as refusal:
+        kube.apply(INFERENCE_MODEL, model, "user")
+    assert f"{field.format(secret)}:" in str(refusal.value)

@@ -453,7 +453,7 @@ spec:
                 default: 1
                 description: The number of Triton pods. Each uses one GPU, a share of one with `sharing`, or `build.llm.tensorParallelism`
                   GPUs. The router takes at most 256, so a larger model serves without it, and cannot ask for it,
-                  for a canary or for sleep. With `autoscaling`, only 0 has an effect, which stops the model.
+                  a canary, sleep, tokens or TLS. With `autoscaling`, only 0 has an effect, which stops the model.
                 maximum: 10000
                 minimum: 0
                 type: integer
@@ -1464,9 +1464,22 @@ spec:
                     description: NetworkPolicy peers that may call the model, in addition to the pods of its own
                       namespace and the chart's `access.from`. Unlike in a NetworkPolicy, an empty list admits nobody
                       else.
+                  tokenSecretName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: The name of a Secret in the model's namespace with one bearer token for each caller,
+                      under the caller's name. A request without one of them gets 401 or `UNAUTHENTICATED`. It needs
+                      the router.
+                  tlsSecretName:
+                    maxLength: 253
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?([.][a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                    type: string
+                    description: The name of a `kubernetes.io/tls` Secret in the model's namespace. The HTTP and
+                      gRPC ports then speak only TLS, and follow the certificate's renewal. It needs the router.
                 type: object
-                description: Who may call the model from outside its namespace. A change applies at once, also under
-                  `suspend`, and restarts nothing.
+                description: Who may call the model, and with which tokens and TLS. A change applies at once, also
+                  under `suspend`, and restarts no Triton pod.
               tracing:
                 properties:
                   endpoint:
@@ -1606,17 +1619,24 @@ spec:
                 == 'triton') || !has(self.build) || !has(self.build.optimizationLevel)
             - fieldPath: .autoscaling
               message: needs the router, which router.enabled turns off
-              rule: '!has(self.autoscaling) || !has(self.router) || self.router.enabled'
+              rule: '!(has(self.autoscaling)) || !has(self.router) || self.router.enabled'
             - fieldPath: .canaryTrafficPercent
               message: needs the router, which router.enabled turns off
-              rule: '!has(self.canaryTrafficPercent) || !has(self.router) || self.router.enabled'
+              rule: '!(has(self.canaryTrafficPercent)) || !has(self.router) || self.router.enabled'
             - fieldPath: .sleepAfterSeconds
               message: needs the router, which router.enabled turns off
-              rule: '!has(self.sleepAfterSeconds) || !has(self.router) || self.router.enabled'
+              rule: '!(has(self.sleepAfterSeconds)) || !has(self.router) || self.router.enabled'
+            - fieldPath: .access.tokenSecretName
+              message: needs the router, which router.enabled turns off
+              rule: '!(has(self.access) && has(self.access.tokenSecretName)) || !has(self.router) || self.router.enabled'
+            - fieldPath: .access.tlsSecretName
+              message: needs the router, which router.enabled turns off
+              rule: '!(has(self.access) && has(self.access.tlsSecretName)) || !has(self.router) || self.router.enabled'
             - fieldPath: .replicas
               message: must be at most 256 with the router
               rule: self.replicas <= 256 || !((has(self.router) && self.router.enabled) || has(self.canaryTrafficPercent)
-                || has(self.sleepAfterSeconds))
+                || has(self.sleepAfterSeconds) || has(self.access) && has(self.access.tokenSecretName) || has(self.access)
+                && has(self.access.tlsSecretName))
             description: What to serve, and how.
           status:
             properties:

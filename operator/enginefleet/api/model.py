@@ -66,8 +66,8 @@ class ModelSpec(PodSettings, SourceSpec):
     """Further runtimes, in order. A GPU class that `runtime` cannot serve uses the first of these that can."""
     replicas: int = Field(1, ge=0, le=10000)
     """The number of Triton pods. Each uses one GPU, a share of one with `sharing`, or `build.llm.tensorParallelism`
-    GPUs. The router takes at most 256, so a larger model serves without it, and cannot ask for it, for a canary or for
-    sleep. With `autoscaling`, only 0 has an effect, which stops the model."""
+    GPUs. The router takes at most 256, so a larger model serves without it, and cannot ask for it, a canary, sleep,
+    tokens or TLS. With `autoscaling`, only 0 has an effect, which stops the model."""
     autoscaling: Autoscaling | None = None
     """Lets the operator choose the number of pods and their GPUs: the cheapest that hold a latency target. It needs the
     router."""
@@ -104,8 +104,8 @@ class ModelSpec(PodSettings, SourceSpec):
     service: ServiceSettings = ServiceSettings()
     """The Service in front of the pods. A change applies at once, also under `suspend`, and restarts nothing."""
     access: Access = Access()
-    """Who may call the model from outside its namespace. A change applies at once, also under `suspend`, and restarts
-    nothing."""
+    """Who may call the model, and with which tokens and TLS. A change applies at once, also under `suspend`, and
+    restarts no Triton pod."""
     tracing: Tracing | None = None
     """Makes the pods send OpenTelemetry traces of their requests. A change replaces the pods, and compiles nothing."""
 

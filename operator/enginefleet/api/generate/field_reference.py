@@ -11,11 +11,13 @@ from enginefleet.api.model import SHA256_PATTERN, InferenceModel
 from enginefleet.api.names import API_VERSION
 from enginefleet.api.schema import Json
 from enginefleet.api.spec.accelerators import COMPUTE_CAPABILITY_PATTERN, RESOURCE_NAME_PATTERN
+from enginefleet.api.spec.label_rules import OBJECT_NAME_PATTERN
 
 _PATTERNS = {
     SHA256_PATTERN: "64 hexadecimal digits",
     COMPUTE_CAPABILITY_PATTERN: "`MAJOR.MINOR`",
     RESOURCE_NAME_PATTERN: "`DOMAIN/NAME`",
+    OBJECT_NAME_PATTERN: "a DNS subdomain name",
 }
 _SIZES = {"Length": "characters", "Items": "items", "Properties": "entries"}
 # Kubernetes documents most of these. The others are the operator's own records.

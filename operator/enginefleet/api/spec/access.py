@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from enginefleet.api.schema import Schema, ValidationRule
-from enginefleet.api.spec.label_rules import LabelKey, LabelValue, key_rule, map_keys_rule
+from enginefleet.api.spec.label_rules import LabelKey, LabelValue, ObjectName, key_rule, map_keys_rule
 
 NAMESPACE_NAME_LABEL = "kubernetes.io/metadata.name"  # the API server sets it, so no tenant can forge it
 _Cidr = Annotated[str, Field(max_length=43)]
@@ -110,6 +110,17 @@ class Access(Schema):
     from_: list[Peer] | None = Field(None, alias="from", max_length=32)
     """NetworkPolicy peers that may call the model, in addition to the pods of its own namespace and the chart's
     `access.from`. Unlike in a NetworkPolicy, an empty list admits nobody else."""
+    token_secret_name: ObjectName | None = None
+    """The name of a Secret in the model's namespace with one bearer token for each caller, under the caller's name. A
+    request without one of them gets 401 or `UNAUTHENTICATED`. It needs the router."""
+    tls_secret_name: ObjectName | None = None
+    """The name of a `kubernetes.io/tls` Secret in the model's namespace. The HTTP and gRPC ports then speak only TLS,
+    and follow the certificate's renewal. It needs the router."""
+
+    @property
+    def is_guarded(self) -> bool:
+        """Whether tokens or TLS are asked for, so that every request must pass a router."""
+        return bool(self.token_secret_name or self.tls_secret_name)
 
 
 class AccessStatus(Schema):

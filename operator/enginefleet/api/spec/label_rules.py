@@ -1,4 +1,4 @@
-"""The API server's rules for labels, for the fields of a spec that end up as labels or in selectors."""
+"""The API server's rules for labels and names, for the fields of a spec that end up as such or in selectors."""
 
 import re
 from typing import Annotated
@@ -13,9 +13,11 @@ _WORD = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _KEY = f"({_DNS_LABEL}([.]{_DNS_LABEL})*/)?{_WORD}"
 _LONG_PREFIX = "[^/]{254}"
 _KEY_FORM = "after any DOMAIN/, must be up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end"
+OBJECT_NAME_PATTERN = f"^{_DNS_LABEL}([.]{_DNS_LABEL})*$"
 
 LabelKey = Annotated[str, Field(max_length=317)]
 LabelValue = Annotated[str, Field(max_length=63, pattern=f"^({_WORD})?$")]
+ObjectName = Annotated[str, Field(max_length=253, pattern=OBJECT_NAME_PATTERN)]
 
 
 def _is_key(text: str) -> bool:

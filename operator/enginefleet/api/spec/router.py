@@ -1,5 +1,7 @@
 """The settings of the HAProxy pods behind a model's Service, and the rules of a spec that depend on them."""
 
+from operator import attrgetter
+
 from pydantic import Field
 from pydantic.alias_generators import to_snake
 
@@ -29,31 +31,36 @@ class RouterOptions(Schema):
     the namespace's quotas and limit ranges allow."""
 
 
+def _is_set_in_cel(field: str) -> str:
+    names = field.split(".")
+    return " && ".join(f"has(self.{'.'.join(names[:depth])})" for depth in range(1, len(names) + 1))
+
+
+def _is_set(spec: object, field: str) -> bool:
+    return attrgetter(".".join(map(to_snake, field.split("."))))(spec) is not None
+
+
 def _needs_router(field: str) -> ValidationRule:
     return ValidationRule(
         "needs the router, which router.enabled turns off",
-        f"!has(self.{field}) || !has(self.router) || self.router.enabled",
-        lambda spec: getattr(spec, to_snake(field)) is None or spec.router_settings.enabled,
+        f"!({_is_set_in_cel(field)}) || !has(self.router) || self.router.enabled",
+        lambda spec: not _is_set(spec, field) or spec.router_settings.enabled,
         field=field,
     )
 
 
+_ROUTED_FIELDS = ("canaryTrafficPercent", "sleepAfterSeconds", "access.tokenSecretName", "access.tlsSecretName")
+
 ROUTER_RULES = (
-    _needs_router("autoscaling"),
-    _needs_router("canaryTrafficPercent"),
-    _needs_router("sleepAfterSeconds"),
+    *map(_needs_router, ("autoscaling", *_ROUTED_FIELDS)),
     # A larger model that does not ask for the router serves without it.
     ValidationRule(
         f"must be at most {MAX_ROUTED_PODS} with the router",
         f"self.replicas <= {MAX_ROUTED_PODS} || !((has(self.router) && self.router.enabled)"
-        " || has(self.canaryTrafficPercent) || has(self.sleepAfterSeconds))",
+        f" || {' || '.join(map(_is_set_in_cel, _ROUTED_FIELDS))})",
         lambda spec: (
             spec.replicas <= MAX_ROUTED_PODS
-            or not (
-                (spec.router and spec.router.enabled)
-                or spec.canary_traffic_percent is not None
-                or spec.sleep_after_seconds
-            )
+            or not ((spec.router and spec.router.enabled) or any(_is_set(spec, field) for field in _ROUTED_FIELDS))
         ),
         field="replicas",
     ),

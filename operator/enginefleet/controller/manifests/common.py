@@ -9,6 +9,7 @@ from enginefleet.api.model_status import Release
 from enginefleet.api.names import (
     API_VERSION,
     DEFAULT_GPU_RESOURCE,
+    GROUP,
     MODEL_LABEL,
     MODEL_UID_LABEL,
     REVISION_LABEL,
@@ -28,6 +29,7 @@ from enginefleet.controller.snapshot import ObjectKey
 from enginefleet.controller.views import Role
 from enginefleet.kube.kinds import INFERENCE_MODEL, Kind
 
+TOKENS_LABEL, TLS_LABEL = f"{GROUP}/tokens", f"{GROUP}/tls"
 GPU_TOLERATION = Toleration(key=DEFAULT_GPU_RESOURCE, operator="Exists")
 
 # With _POD_SECURITY, all that the `restricted` Pod Security Standard asks for.
@@ -79,6 +81,13 @@ def selector(model: InferenceModel, role: Role) -> dict[str, str]:
 
 def pod_labels(model: InferenceModel, role: Role) -> dict[str, str]:
     return selector(model, role) | {MODEL_UID_LABEL: model.metadata.uid}
+
+
+def check_labels(model: InferenceModel) -> dict[str, str]:
+    """Returns the labels of routers that demand the spec's tokens and TLS. The Service selects by them."""
+    access = model.spec.access
+    secrets = {TOKENS_LABEL: access.token_secret_name, TLS_LABEL: access.tls_secret_name}
+    return {label: "required" for label, secret in secrets.items() if secret}
 
 
 def owned_metadata(model: InferenceModel, role: Role, name: str, labels: Mapping[str, str] = {}) -> Json:
