@@ -23,7 +23,7 @@ from enginefleet.engine.llm.checkpoint.families import PYTORCH_ARCHITECTURES
 from enginefleet.engine.llm.checkpoint.quantization import SCHEMES
 from enginefleet.engine.llm.planning.limits import resolve_limits
 from enginefleet.engine.llm.repository.trtllm_serve import openai_repository
-from enginefleet.serving.command import openai_command
+from enginefleet.serving.command import OPENAI_TRACES_FLAG, openai_command
 
 SOURCE = Path(os.environ.get("TENSORRT_LLM_SOURCE", ""))
 __test__ = "TENSORRT_LLM_SOURCE" in os.environ
@@ -59,7 +59,7 @@ def limits(tmp_path):
 @pytest.mark.parametrize(("has_engine", "own"), [(True, "TrtLlmArgs"), (False, "TorchLlmArgs")])
 def test_the_server_knows_our_flags_and_options(tmp_path, limits, has_engine, own):
     repository = openai_repository("m", limits, tmp_path, tmp_path if has_engine else None)
-    command = openai_command(repository.launch.to_json(), "::", ["--port=1", "--log_level=verbose"])
+    command = openai_command(repository.launch.to_json(), "::", ["--port=1", "--log_level=verbose", OPENAI_TRACES_FLAG])
     assert flags(command) <= strings(*definition("commands/serve.py", "serve").decorator_list)
     options = yaml.safe_load(repository.texts["llm_options.yaml"])
     assert options.keys() <= fields("llmapi/llm_args.py", "BaseLlmArgs", own)

@@ -69,6 +69,10 @@ class Triton:
     def exit_status(self):
         return self._process.wait(timeout=120)
 
+    def terminate(self):
+        self._process.terminate()
+        return self.exit_status()
+
     def stop(self):
         self.is_ready = False
         if self._process.poll() is None:

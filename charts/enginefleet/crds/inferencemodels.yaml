@@ -1488,9 +1488,9 @@ spec:
                     maxLength: 512
                     type: string
                   sampleRate:
-                    description: The fraction of requests to trace, among those with no `traceparent`. Triton traces
-                      one request in N, so it takes the nearest N. A request with a `traceparent` is traced if its
-                      caller samples it, also at 0.
+                    description: The fraction of requests to trace, from 0 to 1. Triton traces one request in N,
+                      with the nearest whole N. It also traces every request that has a `traceparent`, so 0 leaves
+                      the choice to callers.
                     maximum: 1
                     minimum: 0
                     type: number
@@ -3752,9 +3752,9 @@ spec:
                             maxLength: 512
                             type: string
                           sampleRate:
-                            description: The fraction of requests to trace, among those with no `traceparent`. Triton
-                              traces one request in N, so it takes the nearest N. A request with a `traceparent`
-                              is traced if its caller samples it, also at 0.
+                            description: The fraction of requests to trace, from 0 to 1. Triton traces one request
+                              in N, with the nearest whole N. It also traces every request that has a `traceparent`,
+                              so 0 leaves the choice to callers.
                             maximum: 1
                             minimum: 0
                             type: number
@@ -4958,9 +4958,9 @@ spec:
                             maxLength: 512
                             type: string
                           sampleRate:
-                            description: The fraction of requests to trace, among those with no `traceparent`. Triton
-                              traces one request in N, so it takes the nearest N. A request with a `traceparent`
-                              is traced if its caller samples it, also at 0.
+                            description: The fraction of requests to trace, from 0 to 1. Triton traces one request
+                              in N, with the nearest whole N. It also traces every request that has a `traceparent`,
+                              so 0 leaves the choice to callers.
                             maximum: 1
                             minimum: 0
                             type: number
@@ -6090,9 +6090,9 @@ spec:
                             maxLength: 512
                             type: string
                           sampleRate:
-                            description: The fraction of requests to trace, among those with no `traceparent`. Triton
-                              traces one request in N, so it takes the nearest N. A request with a `traceparent`
-                              is traced if its caller samples it, also at 0.
+                            description: The fraction of requests to trace, from 0 to 1. Triton traces one request
+                              in N, with the nearest whole N. It also traces every request that has a `traceparent`,
+                              so 0 leaves the choice to callers.
                             maximum: 1
                             minimum: 0
                             type: number

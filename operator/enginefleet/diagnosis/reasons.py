@@ -645,6 +645,12 @@ class Reason(StrEnum):
         "Triton image of the chart value runtimes.<name>, with the TensorRT bindings of exactly that image's version, "
         f"and with each plugin at its path and checksum. {_RETRY}",
     )
+    TRACING_UNAVAILABLE = (
+        "TracingUnavailable",
+        _PERMANENT,
+        "trtllm-serve sends traces with Python packages that TensorRT-LLM does not install. Remove tracing, or use a "
+        "runtime whose tritonImage has opentelemetry-sdk and opentelemetry-exporter-otlp.",
+    )
     VERSION_CONFLICT = (
         "VersionConflict",
         _PERMANENT,

@@ -8,6 +8,7 @@ from typing import Any
 
 REPOSITORY_DIRECTORY = "repository"
 WORKER_FLAG = "--model-control-mode=explicit"
+OPENAI_TRACES_FLAG = "--otlp_traces_endpoint"
 # All of Triton's categories but health, metadata, model-config, inference and statistics.
 _CLOSED_APIS = "logging,trace,shared-memory,model-repository"
 _INPUT_SIZE_FLAG = "--http-max-input-size"
@@ -60,6 +61,14 @@ def openai_command(launch: Mapping[str, Any], host: str, flags: Sequence[str]) -
     parts = (resources.files("enginefleet.serving") / name for name in ("openai_faults.py", "openai_routes.py"))
     wrapper = "\n".join(part.read_text(encoding="utf-8") for part in parts)
     return ["python3", "-c", wrapper, server_program(launch), *launch["arguments"], f"--host={host}", *flags]
+
+
+def lacks_trace_exporter(flags: Sequence[str], environment: Mapping[str, str]) -> bool:
+    """Whether trtllm-serve is asked for traces that it cannot send. It would log that once, and serve without them."""
+    if not any(flag.startswith(OPENAI_TRACES_FLAG) for flag in flags):
+        return False
+    imports = "import opentelemetry.sdk.trace, opentelemetry.exporter.otlp.proto.http.trace_exporter"
+    return subprocess.run(["python3", "-c", imports], env=environment).returncode != 0
 
 
 def listen_flags(pod_ip: str) -> list[str]:

@@ -19,7 +19,14 @@ from subprocess import PIPE, Popen
 from typing import Any
 
 from enginefleet.serving.admission import wait_for_admission
-from enginefleet.serving.command import NO_USAGE_REPORTS, listen_flags, openai_command, server_program, triton_command
+from enginefleet.serving.command import (
+    NO_USAGE_REPORTS,
+    lacks_trace_exporter,
+    listen_flags,
+    openai_command,
+    server_program,
+    triton_command,
+)
 from enginefleet.serving.drain import UID_VARIABLE, serve_agent_checks
 from enginefleet.serving.nvidia import Cuda, CudaDevice, CudaError, forward_compatibility, libnvinfer_version
 from enginefleet.serving.server_log import ServerLog
@@ -129,6 +136,9 @@ def _run(directory: Path, manifest: ManifestJson, environment: Mapping[str, str]
         command = triton_command(launch, plugins, [*listen_flags(pod_ip), *sys.argv[1:]])
     if not shutil.which(program := server_program(launch)):
         raise LaunchError("RuntimeBroken", f"this image has no {program} on its PATH", "Model")
+    if lacks_trace_exporter(sys.argv[1:], environment):
+        message = "tracing needs opentelemetry-sdk and opentelemetry-exporter-otlp, which this image lacks"
+        raise LaunchError("TracingUnavailable", message, "Model")
     draining = threading.Event()
     if model_uid := os.environ.get(UID_VARIABLE):
         serve_agent_checks(pod_ip, model_uid, draining)

@@ -18,6 +18,9 @@ _REFUSED_REQUEST = re.compile(
     r"instance_state\.cc:\d+\] \"?(error [gs]etting the |failed to find any Optimization Profile|failed to run TRT)"
     r"|Failed to process the request|IExecutionContext::\w+: Error Code [37]: "
 )
+# The trace exporter's errors stop nothing. While its collector is away, it also logs each span that it drops.
+_TRACE_EXPORT = re.compile(r"\[(Error|Warning)\] File: \S*opentelemetry")
+_DROPPED_SPAN, _SECONDS_BETWEEN_DROPS = b"BatchSpanProcessor queue is full - dropping span.\n", 10
 
 
 class ServerLog:
@@ -40,13 +43,18 @@ class ServerLog:
         self, stream: IO[bytes], copy: IO[bytes], on_sticky_error: Callable[[], object] | None, *, has_errors: bool
     ) -> None:
         """Copies and scans one stream. Standard output is scanned too, since Triton logs some CUDA errors as info."""
+        next_drop_at = 0.0
         for raw in stream:
+            if raw.endswith(_DROPPED_SPAN):
+                if time.monotonic() < next_drop_at:
+                    continue
+                next_drop_at = time.monotonic() + _SECONDS_BETWEEN_DROPS
             copy.write(raw)
             copy.flush()
             line = raw[:_LONGEST_LINE_BYTES].decode(errors="replace")
             with self._lock:
                 self._has_started = self._has_started or bool(_HAS_STARTED.search(line))
-                if has_errors and not _REFUSED_REQUEST.search(line):
+                if has_errors and not (_REFUSED_REQUEST.search(line) or _TRACE_EXPORT.match(line)):
                     self._keep(line)
                 if on_sticky_error and not self.sticky_error and (reason := sticky_error(line)):
                     self.sticky_error = reason, line.strip()[:_LONGEST_ERROR]

@@ -21,7 +21,7 @@ from enginefleet.agent.cache.records import EngineManifest
 from enginefleet.api.problem import Problem
 from enginefleet.api.termination import TerminationMessage
 from enginefleet.engine.triton.repository import Launch
-from enginefleet.serving.command import triton_command
+from enginefleet.serving.command import OPENAI_TRACES_FLAG, triton_command
 from enginefleet.serving.launcher import LAUNCHER_FILE
 
 RTX_3090, RTX_4090, SLICED = gpus.rtx_3090(), gpus.rtx_4090(), gpus.a100_mig("1g.5gb")
@@ -68,13 +68,14 @@ def launch(tmp_path, revision):
         triton='echo "triton $*"; echo "$ENGINE $PWD"',
         version=bases.TENSORRT_VERSION,
         driver="595.58.03",
+        flag="--exit-timeout-secs=5",
         **env,
     ) -> subprocess.Popen[str]:
         (tmp_path / "tritonserver").write_text(f"#!/bin/sh\n{triton}\n")
         (tmp_path / "tritonserver").chmod(0o755)
         variables = host.environment(tmp_path, gpus.Fixture(given, driver), version)
         return subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _IN_A_POD, revision / LAUNCHER_FILE, "--exit-timeout-secs=5"],
+            [sys.executable, "-I", "-S", "-c", _IN_A_POD, revision / LAUNCHER_FILE, flag],
             cwd=tmp_path,
             env=variables | env | {"PATH": f"{tmp_path}{os.pathsep}{os.defpath}"},
             stdout=subprocess.PIPE,
@@ -331,3 +332,24 @@ def test_tensorrt_llm_reports_no_usage_unless_the_model_asks_for_it(launch):
 
     assert setting() == "1"
     assert setting(TRTLLM_NO_USAGE_STATS="0") == "0"
+
+
+def test_a_collector_that_is_down_neither_floods_the_log_nor_is_blamed_for_a_crash(launch, tmp_path):
+    source = "File: /tmp/tritonbuild/opentelemetry-cpp/exporter.cc:200"
+    dropped = says(f"[Warning] {source} BatchSpanProcessor queue is full - dropping span.")
+    refused = says(f"[Error] {source} [OTLP HTTP Client] Session state: connection failed.Couldn't resolve host name")
+    cause = says("terminate called after throwing an instance of 'c10::Error'", "  what():  CUDA error: out of memory")
+    flood = f"for n in $(seq 50); do {dropped} {refused} done;"
+    log = launch(RTX_4090, triton=f"{says(STARTED)} sleep 0.2; {cause} {flood} kill -ABRT $$").communicate()[0]
+    assert (log.count("dropping span"), log.count("connection failed")) == (1, 50)
+    assert cause_in(tmp_path).reason == "GPUOutOfMemory"
+
+
+def test_traces_that_the_image_cannot_send_are_a_named_failure(launch, refusal, tmp_path):
+    (tmp_path / "python3").write_text(f'#!/bin/sh\nexec {sys.executable} -S "$@"\n')
+    (tmp_path / "python3").chmod(0o755)
+    image = {"flag": f"{OPENAI_TRACES_FLAG}=http://127.0.0.1/v1/traces", "PYTHONPATH": str(tmp_path / "site")}
+    assert refusal(RTX_4090, **image) == "TracingUnavailable of the Model"
+    for package in ("sdk/trace", "exporter/otlp/proto/http/trace_exporter"):
+        (tmp_path / "site/opentelemetry" / package).mkdir(parents=True)
+    assert OPENAI_TRACES_FLAG in launch(RTX_4090, **image).communicate()[0]

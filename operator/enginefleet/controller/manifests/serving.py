@@ -49,6 +49,7 @@ from enginefleet.controller.manifests.common import (
 )
 from enginefleet.controller.manifests.gpu_claims import template_name
 from enginefleet.controller.manifests.probes import server_probes
+from enginefleet.controller.manifests.tracing import tracing_flags, tracing_variables
 from enginefleet.controller.views import Role
 from enginefleet.formats import FORMATS
 from enginefleet.kube.kinds import DEPLOYMENT, DISRUPTION_BUDGET
@@ -212,8 +213,8 @@ def _server(model: InferenceModel, release: Release, protocol: ServingProtocol) 
         "name": "triton",
         "image": release.revision.runtime.triton_image,
         "command": ["python3", "-I", "-S", f"{_MOUNT_PATH}/{LAUNCHER_FILE}"],
-        "args": [*ageing, *protocol.flags],
-        "env": plain(_environment(release)),
+        "args": [*ageing, *protocol.flags, *tracing_flags(model, release)],
+        "env": plain(_environment(model, release)),
         "ports": [{"name": name, "containerPort": port} for name, port in protocol.ports.items()],
         "resources": _resources(release),
         "securityContext": CONTAINER_SECURITY,
@@ -231,13 +232,14 @@ def _server(model: InferenceModel, release: Release, protocol: ServingProtocol) 
     }
 
 
-def _environment(release: Release) -> list[EnvVar]:
+def _environment(model: InferenceModel, release: Release) -> list[EnvVar]:
     """Returns each variable once, since the API server refuses to apply a name twice. The last value wins."""
     ours = [
         EnvVar(name="HOME", value="/tmp"),
         # The launcher listens on the IP family of this address.
         EnvVar(name="POD_IP", value_from={"fieldRef": {"fieldPath": "status.podIP"}}),
         EnvVar(name=UID_VARIABLE, value_from={"fieldRef": {"fieldPath": f"metadata.labels['{MODEL_UID_LABEL}']"}}),
+        *tracing_variables(model, release),
     ]
     if not release.platform.empty_dirs:
         ours.append(EnvVar(name="TMPDIR", value="/dev/shm"))
