@@ -1259,7 +1259,8 @@ spec:
                   type:
                     default: ClusterIP
                     description: The Service's type. `NodePort` and `LoadBalancer` open the model and its metrics
-                      to everyone, inside the cluster too, whatever `access` says. Triton asks for no credentials.
+                      to everyone, inside the cluster too, whatever `access.from` says. With `access.tokenSecretName`,
+                      callers need a token, and get no metrics.
                     enum:
                     - ClusterIP
                     - NodePort
@@ -1662,7 +1663,7 @@ spec:
               access:
                 properties:
                   open:
-                    description: Whether anyone who can reach the model may call it.
+                    description: Whether anyone who can reach the model may call it, with no token.
                     type: boolean
                   callers:
                     description: Who may call the model, in words. This is true only where the cluster's network
@@ -1670,6 +1671,14 @@ spec:
                     items:
                       type: string
                     type: array
+                  tokens:
+                    description: Whether every request needs a token. It turns true once the last router without
+                      the check has gone. Only a NetworkPolicy keeps callers from the Triton pods' own addresses,
+                      where nothing checks tokens.
+                    type: boolean
+                  tls:
+                    description: Whether callers must use TLS, on the same terms.
+                    type: boolean
                 type: object
                 description: Who may call the model.
               observedGeneration:
@@ -1824,6 +1833,7 @@ spec:
                     - Load
                     - Schedule
                     - Scale
+                    - Access
                     type: string
                     description: The step that failed.
                   scope:
@@ -3883,6 +3893,7 @@ spec:
                             - Load
                             - Schedule
                             - Scale
+                            - Access
                             type: string
                             description: The step that failed.
                           scope:
@@ -6488,6 +6499,7 @@ spec:
                             - Load
                             - Schedule
                             - Scale
+                            - Access
                             type: string
                             description: The step that failed.
                           scope:
@@ -6552,6 +6564,7 @@ spec:
                             - Load
                             - Schedule
                             - Scale
+                            - Access
                             type: string
                             description: The step that failed.
                           scope:
@@ -6794,6 +6807,11 @@ spec:
                     - since
                     - message
                     type: object
+                  closingSince:
+                    format: date-time
+                    type: string
+                    description: When tokens or TLS were turned on for a model that serves, until its Service leads
+                      only to routers with them.
                   settings:
                     description: The settings in force, which stay as they are while the model is suspended.
                     properties:

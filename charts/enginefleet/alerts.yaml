@@ -110,6 +110,14 @@ rules:
       The last good release of {{ $labels.namespace }}/{{ $labels.model }} has all requests again.
       Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
 
+  - alert: ModelAccessBroken
+    by: [namespace, model, reason]
+    expr: enginefleet_model_failure{stage="Access"}
+    summary: A model's tokens or certificate cannot be used, or no router is there to check them.
+    description: >-
+      Callers of {{ $labels.namespace }}/{{ $labels.model }} may be locked out: {{ $labels.reason }}.
+      Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
+
   - alert: ServerRestarted
     by: [namespace, model, reason]
     expr: enginefleet_model_restarted

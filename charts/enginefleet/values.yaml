@@ -154,6 +154,7 @@ access:
   # {kubernetes.io/metadata.name: gateway}}}]`.
   from: []
   # Whether models get NetworkPolicies. Without them, any pod may call any model, unless your own policies refuse it.
+  # The Triton pods of a model with tokens or TLS get one even so, which keeps callers from going round its routers.
   networkPolicies: true
 
 # Build logs for users with rights in only one namespace. `enginefleet logs` asks the operator for them, and the
@@ -223,6 +224,7 @@ monitoring:
     InterfaceChangeHeld: {enabled: true, for: 1m, severity: warning}
     ModelWaitingTooLong: {enabled: true, for: 5m, severity: warning}
     CanaryWithdrawn: {enabled: true, for: 1m, severity: warning}
+    ModelAccessBroken: {enabled: true, for: 2m, severity: critical}
     ServerRestarted: {enabled: true, for: 1m, severity: warning}
     ModelAnswersOnlyErrors: {enabled: true, for: 3m, severity: critical}
     # `abovePercent` is the share of requests that may fail.

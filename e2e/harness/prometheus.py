@@ -75,7 +75,10 @@ def _job(monitor: Json, kubeconfig: Path) -> Json:
     """What the Prometheus operator makes of a PodMonitor."""
     spec = monitor["spec"]
     (endpoint,) = spec["podMetricsEndpoints"]
-    selector = ",".join(f"{key}={value}" for key, value in spec["selector"]["matchLabels"].items())
+    terms = [f"{key}={value}" for key, value in spec["selector"]["matchLabels"].items()]
+    for found in spec["selector"].get("matchExpressions", []):
+        terms.append(f"{found['key']} {found['operator'].lower()} ({','.join(found['values'])})")
+    selector = ",".join(terms)
     discovery = {"role": "pod", "kubeconfig_file": str(kubeconfig), "selectors": [{"role": "pod", "label": selector}]}
     pod = "__meta_kubernetes_pod"
     own = [

@@ -53,7 +53,7 @@ def test_operator_is_scraped_with_its_own_labels():
 @pytest.mark.parametrize(("name", "role"), [("triton", Role.SERVER), ("router", Role.ROUTER)])
 def test_a_models_pods_are_scraped_in_every_namespace(name, role):
     monitor = find(render(*APIS), "PodMonitor", f"enginefleet-{name}")["spec"]
-    assert monitor["selector"] == {"matchLabels": {ROLE_LABEL: role.value}}
+    assert monitor["selector"]["matchLabels"] == {ROLE_LABEL: role.value}
     assert monitor["namespaceSelector"] == {"any": True}
 
 

@@ -18,6 +18,7 @@ from enginefleet.engine.llm.verification.openai_client import OpenAiGenerator
 from enginefleet.engine.triton.repository import Launch
 from enginefleet.engine.triton.server import TritonError, _free_port
 from enginefleet.serving.command import openai_command
+from enginefleet.serving.openai_metrics import serve_metrics
 
 STICKY = "CUDA error: an illegal memory access was encountered"
 FORMS = pytest.mark.parametrize(
@@ -84,6 +85,17 @@ def pod(started):
     started.fail()
     assert started.ask().ok
     return started
+
+
+def test_the_metrics_port_repeats_the_servers_metrics_and_leads_nowhere_else(pod):
+    with serve_metrics("127.0.0.1", 0, pod.port) as server, serve_metrics("127.0.0.1", 0, _free_port()) as orphan:
+        url = f"http://127.0.0.1:{server.server_address[1]}"
+        assert "enginefleet_openai_requests_total" in requests.get(f"{url}/metrics", timeout=5).text
+        assert requests.get(f"{url}/v1/models", timeout=5).status_code == 404
+        assert requests.post(f"{url}/v1/completions", timeout=5).status_code == 501
+        assert requests.get(f"http://127.0.0.1:{orphan.server_address[1]}/metrics", timeout=5).status_code == 503
+        server.shutdown()
+        orphan.shutdown()
 
 
 @FORMS

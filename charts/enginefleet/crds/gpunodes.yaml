@@ -1037,6 +1037,7 @@ spec:
                             - Load
                             - Schedule
                             - Scale
+                            - Access
                             type: string
                             description: The step that failed.
                           scope:
@@ -1122,6 +1123,7 @@ spec:
                                 - Load
                                 - Schedule
                                 - Scale
+                                - Access
                                 type: string
                                 description: The step that failed.
                               scope:
@@ -1166,6 +1168,7 @@ spec:
                                 - Load
                                 - Schedule
                                 - Scale
+                                - Access
                                 type: string
                                 description: The step that failed.
                               scope:
@@ -1339,6 +1342,7 @@ spec:
                                 - Load
                                 - Schedule
                                 - Scale
+                                - Access
                                 type: string
                                 description: The step that failed.
                               scope:

@@ -31,6 +31,8 @@ spec:
   selector:
     matchLabels:
       enginefleet.dev/role: server
+    matchExpressions:
+      - {key: enginefleet.dev/protocol, operator: NotIn, values: [openai]}
   podMetricsEndpoints:
     - port: metrics
       interval: {{ quote $monitoring.scrapeInterval }}
@@ -50,8 +52,7 @@ spec:
     matchLabels:
       enginefleet.dev/protocol: openai
   podMetricsEndpoints:
-    - port: http
-      path: /prometheus/metrics
+    - port: metrics
       interval: {{ quote $monitoring.scrapeInterval }}
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_label_enginefleet_dev_model], targetLabel: model}

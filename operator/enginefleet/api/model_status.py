@@ -328,6 +328,8 @@ class History(Schema):
     """The GPUs that were chosen for the pods, with `autoscaling` or `preferredClasses`."""
     move: Move | None = None
     """The last move of a pod to another shared GPU. No other begins while it is remembered."""
+    closing_since: datetime | None = None
+    """When tokens or TLS were turned on for a model that serves, until its Service leads only to routers with them."""
     settings: LiveSettings | None = None
     """The settings in force, which stay as they are while the model is suspended."""
     rotation: str = ""

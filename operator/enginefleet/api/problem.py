@@ -19,6 +19,7 @@ class Stage(StrEnum):
     LOAD = "Load"
     SCHEDULE = "Schedule"
     SCALE = "Scale"
+    ACCESS = "Access"
 
 
 class Scope(StrEnum):

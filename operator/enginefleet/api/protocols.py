@@ -19,8 +19,9 @@ class ServingProtocol:
     is_chat: bool
     """Whether clients send messages rather than tensors."""
     ports: Mapping[str, int]
-    """The ports that the server listens on, by name."""
-    metrics_port: int
+    """The ports that a pod listens on, by name."""
+    servers_metrics_port: int
+    """Where the server itself has its metrics. If that is the client port, the launcher repeats them on `metrics`."""
     base_path: str
     """The path in `status.url`."""
     ready_path: str
@@ -42,7 +43,7 @@ TRITON = ServingProtocol(
     name="triton",
     is_chat=False,
     ports=PORTS,
-    metrics_port=PORTS["metrics"],
+    servers_metrics_port=PORTS["metrics"],
     base_path="/v2/models/{model}",
     ready_path="/v2/health/ready",
     model_ready_path="/v2/models/{model}/ready",
@@ -54,8 +55,8 @@ TRITON = ServingProtocol(
 OPENAI = ServingProtocol(
     name="openai",
     is_chat=True,
-    ports={"http": HTTP_PORT},
-    metrics_port=HTTP_PORT,
+    ports={"http": HTTP_PORT, "metrics": PORTS["metrics"]},
+    servers_metrics_port=HTTP_PORT,
     base_path="/v1",
     ready_path="/health",
     model_ready_path="/health",

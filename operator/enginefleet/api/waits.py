@@ -157,8 +157,16 @@ class WaitReason(StrEnum):
         Stage.LOAD,
         "See what the router's pods are doing with `kubectl describe pods -l "
         "enginefleet.dev/model=MODEL,enginefleet.dev/role=router`. Network policies must let them reach the "
-        "Triton pods' ports 8000 to 8003, and let the operator reach their port 8404. To do without them, set "
-        "router.enabled: false.",
+        "Triton pods' ports 8000 to 8003, and let the operator reach their port 8404. A model without tokens or "
+        "TLS can do without them: set router.enabled: false.",
+    )
+    OLD_ROUTERS = (
+        "WaitingForOldRouters",
+        1200,
+        Stage.ACCESS,
+        "Routers with the earlier tokens or TLS still run. A stopping one serves its open streams until its grace "
+        "period ends, and the others stop once their successors are ready. See both with `kubectl get pods -l "
+        "enginefleet.dev/model=MODEL,enginefleet.dev/role=router`.",
     )
     PAUSED = (
         "RolloutPaused",

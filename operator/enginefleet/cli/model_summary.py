@@ -38,7 +38,8 @@ def notes_of(model: InferenceModel) -> list[str]:
     if status.placeholders:
         notes.append(f"Placeholder pods ask an autoscaler for room for {status.placeholders} more")
     if status.access and status.access.callers:
-        notes.append(f"May be called by: {'; '.join(status.access.callers)}")
+        terms = " with a token" * status.access.tokens + " over TLS" * status.access.tls
+        notes.append(f"May be called{terms} by: {'; '.join(status.access.callers)}")
     return notes
 
 

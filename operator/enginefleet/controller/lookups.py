@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, ClassVar, Generic, TypeVar
 
 from enginefleet.api.source.fetch import FetchProgress
-from enginefleet.controller.views import Pod
+from enginefleet.controller.views import OwnedObject, Pod
 from enginefleet.controller.views.policy import ClusterQueue, Limit, Quota
 from enginefleet.controller.views.router import RouterCounters
 
@@ -58,6 +58,15 @@ class ScaledByHpa(Lookup[Sequence[str]]):
 
     namespace: str
     model: str
+    fresh_seconds = poll_seconds = 60
+    is_prefetched = True
+
+
+@dataclass(frozen=True)
+class PoliciesOf(Lookup[Sequence[OwnedObject]]):
+    """The NetworkPolicies of a namespace, of which the operator watches only its own."""
+
+    namespace: str
     fresh_seconds = poll_seconds = 60
     is_prefetched = True
 

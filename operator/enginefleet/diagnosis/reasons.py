@@ -14,6 +14,7 @@ _REFETCH = (
     "update any sha256 or digest."
 )
 _RETRY = "If the model's spec stays the same, then set its annotation enginefleet.dev/retry to a new value."
+_SECRET_DELAY = "The routers follow a change of the Secret by themselves, usually within 90 s."
 _VERBOSE_LOG = (
     "set build.verboseLog: true, set the annotation enginefleet.dev/retry to a new value, and read `enginefleet logs "
     "MODEL`"
@@ -715,6 +716,38 @@ class Reason(StrEnum):
         _TRANSIENT,
         "A volume cannot be mounted. Check that the PVC, Secret or host directory that the message names exists, and "
         "that the volume can be attached to this node.",
+    )
+
+    # Tokens and TLS
+    TOKEN_SECRET_MISSING = (
+        "TokenSecretMissing",
+        _TRANSIENT,
+        "Create the Secret in the model's namespace, with a key for each caller (kubectl create secret generic NAME "
+        f"--from-file=CALLER=FILE), or correct access.tokenSecretName. {_SECRET_DELAY}",
+    )
+    TOKEN_SECRET_MALFORMED = (
+        "TokenSecretMalformed",
+        _TRANSIENT,
+        "Each key of the Secret must be a caller's name, and its value a token of that caller's own, such as "
+        f"`openssl rand -hex 32` prints. Correct or remove the key that the message names. {_SECRET_DELAY}",
+    )
+    TLS_SECRET_MISSING = (
+        "TlsSecretMissing",
+        _TRANSIENT,
+        "Create the Secret in the model's namespace (kubectl create secret tls NAME --cert=FILE --key=FILE), or "
+        f"correct access.tlsSecretName. If cert-manager issues it, see `kubectl describe certificate`. {_SECRET_DELAY}",
+    )
+    TLS_SECRET_MALFORMED = (
+        "TlsSecretMalformed",
+        _TRANSIENT,
+        "The Secret needs a certificate chain in tls.crt, and that certificate's unencrypted private key in tls.key, "
+        f"both in PEM. {_SECRET_DELAY}",
+    )
+    ROUTER_UNAVAILABLE = (
+        "RouterUnavailable",
+        _TRANSIENT,
+        "Only a router checks tokens and speaks TLS, so the model takes no request without one. Fix what the message "
+        "names, such as a quota, an admission policy or the chart value router.image.",
     )
 
     # Anything else

@@ -131,7 +131,10 @@ def _run(directory: Path, manifest: ManifestJson, environment: Mapping[str, str]
     launch = manifest["verified"]["repository"]["launch"]
     pod_ip, plugins = os.environ.get("POD_IP", ""), [str(directory / plugin) for plugin in manifest["plugins"]]
     if launch.get("protocol") == "openai":
-        command = openai_command(launch, "::" if ":" in pod_ip else "0.0.0.0", sys.argv[1:])
+        from enginefleet.serving.openai_metrics import serve_metrics  # slow to import, and Triton has its own
+
+        command = openai_command(launch, host := "::" if ":" in pod_ip else "0.0.0.0", sys.argv[1:])
+        serve_metrics(host)
     else:
         command = triton_command(launch, plugins, [*listen_flags(pod_ip), *sys.argv[1:]])
     if not shutil.which(program := server_program(launch)):

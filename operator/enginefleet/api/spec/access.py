@@ -125,7 +125,12 @@ class Access(Schema):
 
 class AccessStatus(Schema):
     open: bool = False
-    """Whether anyone who can reach the model may call it."""
+    """Whether anyone who can reach the model may call it, with no token."""
     callers: list[str] = []
     """Who may call the model, in words. This is true only where the cluster's network plugin enforces
     NetworkPolicies."""
+    tokens: bool = False
+    """Whether every request needs a token. It turns true once the last router without the check has gone. Only a
+    NetworkPolicy keeps callers from the Triton pods' own addresses, where nothing checks tokens."""
+    tls: bool = False
+    """Whether callers must use TLS, on the same terms."""

@@ -27,7 +27,7 @@ def _key_rules(field: str) -> tuple[ValidationRule, ...]:
 class ServiceSettings(Schema):
     type: Literal["ClusterIP", "NodePort", "LoadBalancer"] = "ClusterIP"
     """The Service's type. `NodePort` and `LoadBalancer` open the model and its metrics to everyone, inside the cluster
-    too, whatever `access` says. Triton asks for no credentials."""
+    too, whatever `access.from` says. With `access.tokenSecretName`, callers need a token, and get no metrics."""
     annotations: dict[str, Annotated[str, Field(max_length=_MAX_ANNOTATION_LENGTH)]] | None = Field(
         None, max_length=_MAX_ENTRIES
     )

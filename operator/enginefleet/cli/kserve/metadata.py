@@ -15,7 +15,7 @@ _ADVICE = {
     r"storage\.kserve\.io/readonly": "a pod reads a copy of the model, and cannot write to the PVC",
     r"networking\.(kserve\.io|knative\.dev)/visibility": "service.type and access.from say who may call the model",
     r"prometheus\.(kserve\.)?io/.*|serving\.kserve\.io/enable-(prom|metric).*": "the chart has the pods scraped",
-    r"security\.opendatahub\.io/enable-auth": "no token is checked. Limit the callers with access.from",
+    r"security\.opendatahub\.io/enable-auth": "Kubernetes' tokens are not checked. Set access.tokenSecretName",
     r"[^/]*istio\.io/.*": "if the new pods need it, put it in podLabels or podAnnotations",
     r"argocd\.argoproj\.io/(tracking-id|instance)|meta\.helm\.sh/.*": "it tracks the old object",
     r"kubectl\.kubernetes\.io/.*": "it is about the old pods",

@@ -33,7 +33,7 @@ _ADVICE = {
     r"(\w+_)?port|host|allow_(http|grpc|metrics)": "the ports are fixed",
     "model_control_mode|load_model|repository_poll_secs": "every model is loaded, and a change is a rollout",
     "api_key": "no key is checked. Limit the callers with access.from",
-    "ssl_.*|grpc_use_ssl.*": "the server speaks no TLS",
+    "ssl_.*|grpc_use_ssl.*": "the router speaks TLS, from the Secret in access.tlsSecretName",
     "trust_remote_code": "a checkpoint's own code is never run",
     "quantization|q": "the checkpoint's own quantisation is used",
     "chat_template|tokenizer(_revision)?": "the checkpoint's own is used, so put yours among its files",

@@ -124,9 +124,9 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         rollout.target, history, workload, snapshot, scaling.too_slow, scaling.wanted_instance_types
     )
     source = plan_fetch(source, target, placements, snapshot, context)
-    policy = desired.for_access(history, workload, snapshot)
+    policies = desired.for_access(history, traffic, workload, snapshot)
     objects = [
-        *([policy] if policy else []),  # before any pod
+        *policies,  # before any pod
         *source.pods,
         *desired.for_revisions(placements, snapshot, context),
         *desired.for_claims(placements, steering.preferred_gpus, snapshot),
@@ -137,7 +137,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
 
     # Report all that in the status, and say what each node must hold.
     decisions = Decisions(
-        snapshot, source, target, placements, workload, scaling, rollout, traffic, placeholders, policy, steering
+        snapshot, source, target, placements, workload, scaling, rollout, traffic, placeholders, policies, steering
     )
     status, failures = summarise(decisions)
     sleeper = as_sleeper(history, routers, workload)

@@ -15,6 +15,7 @@ from enginefleet.api.names import (
     REVISION_LABEL,
     ROLE_LABEL,
     UNPRIVILEGED_ID,
+    fingerprint,
 )
 from enginefleet.api.schema import Json, Schema
 from enginefleet.api.spec.pod import (
@@ -30,6 +31,7 @@ from enginefleet.controller.views import Role
 from enginefleet.kube.kinds import INFERENCE_MODEL, Kind
 
 TOKENS_LABEL, TLS_LABEL = f"{GROUP}/tokens", f"{GROUP}/tls"
+SECRETS_LABEL = f"{GROUP}/secrets"
 GPU_TOLERATION = Toleration(key=DEFAULT_GPU_RESOURCE, operator="Exists")
 
 # With _POD_SECURITY, all that the `restricted` Pod Security Standard asks for.
@@ -88,6 +90,12 @@ def check_labels(model: InferenceModel) -> dict[str, str]:
     access = model.spec.access
     secrets = {TOKENS_LABEL: access.token_secret_name, TLS_LABEL: access.tls_secret_name}
     return {label: "required" for label, secret in secrets.items() if secret}
+
+
+def secrets_label(model: InferenceModel) -> dict[str, str]:
+    """Returns the label that tells routers with the spec's Secrets from those with earlier ones."""
+    access = model.spec.access
+    return {SECRETS_LABEL: fingerprint([access.token_secret_name, access.tls_secret_name])} if access.is_guarded else {}
 
 
 def owned_metadata(model: InferenceModel, role: Role, name: str, labels: Mapping[str, str] = {}) -> Json:

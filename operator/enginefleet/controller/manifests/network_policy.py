@@ -1,4 +1,8 @@
-"""Builds the one NetworkPolicy for a model's routers, Triton pods and source pod, whose ports tell them apart."""
+"""Builds the NetworkPolicy for a model's routers, Triton pods and source pod, whose ports tell them apart.
+
+Routers and Triton pods have the same client ports. So with tokens or TLS that policy admits no caller, and a second one
+admits them to the routers alone. Losing the second locks callers out, and opens nothing.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -26,31 +30,63 @@ def policy_name(short_name: str) -> str:
     return f"enginefleet-model-{short_name}"
 
 
-def network_policy(
-    model: InferenceModel, labels: Mapping[str, str], settings: Settings, protocols: Iterable[ServingProtocol] = ()
-) -> Desired:
-    """Builds the policy for pods of these protocols.
+def router_policy_name(short_name: str) -> str:
+    return f"enginefleet-router-{short_name}"
 
-    It has no owner, or Kubernetes would delete it while a deleted model's pods still answer.
-    """
-    metadata = owned_metadata(model, Role.SERVER, policy_name(model.short_name), labels)
-    del metadata["ownerReferences"]
-    callers = [Peer(pod_selector=LabelSelector()), *(model.spec.access.from_ or []), *settings.access.from_]
-    client_ports = [*PORTS.values(), *_MESH_TUNNELS]
-    metrics_ports = dict.fromkeys([PORTS["metrics"], ADMIN_PORT, *(each.metrics_port for each in protocols)])
+
+def network_policy(
+    model: InferenceModel,
+    labels: Mapping[str, str],
+    settings: Settings,
+    protocols: Iterable[ServingProtocol] = (),
+    *,
+    admits_callers: bool = True,
+) -> Desired:
+    """Builds the policy for pods of these protocols. Where the chart turns policies off, it covers only Triton's."""
     own_routers = {"podSelector": {"matchLabels": selector(model, Role.ROUTER)}}
+    metrics_ports = [PORTS["metrics"], ADMIN_PORT]
+    if admits_callers:
+        first = _callers(model, settings, PORTS.values())
+        metrics_ports += [each.servers_metrics_port for each in protocols]
+    else:  # the metrics need no token, so a NodePort or a LoadBalancer does not open them to everyone
+        first = _rule(_peers(model, settings), [PORTS["metrics"]])
     ingress = [
-        # A node port or a load balancer may give a call any source address, and a rule with no peers admits all.
-        _rule(callers, client_ports) if model.spec.service.type == "ClusterIP" else {"ports": _tcp(client_ports)},
-        _rule(settings.prometheus_peers, metrics_ports),
+        first,
+        _rule(settings.prometheus_peers, dict.fromkeys(metrics_ports)),
         _rule([_ours(settings, "operator")], [ADMIN_PORT, TRANSFER_PORT]),
         _rule([_ours(settings, Role.AGENT.value)], [TRANSFER_PORT]),
         {"from": [own_routers, *({"ipBlock": {"cidr": cidr}} for cidr in _AMBIENT_PROBES)]},
     ]
-    roles = LabelRequirement(key=ROLE_LABEL, operator="In", values=[role.value for role in CLOSED_ROLES])
-    pods = LabelSelector(match_labels={MODEL_LABEL: model.short_name}, match_expressions=[roles])
+    roles = CLOSED_ROLES if settings.access.network_policies else [Role.SERVER]
+    return _policy(model, policy_name(model.short_name), labels, roles, ingress)
+
+
+def router_policy(model: InferenceModel, labels: Mapping[str, str], settings: Settings) -> Desired:
+    """Builds the policy that admits callers to the routers."""
+    ingress = [_callers(model, settings, [PORTS["http"], PORTS["grpc"]])]
+    return _policy(model, router_policy_name(model.short_name), labels, [Role.ROUTER], ingress)
+
+
+def _policy(
+    model: InferenceModel, name: str, labels: Mapping[str, str], roles: Sequence[Role], ingress: list[Json]
+) -> Desired:
+    """It has no owner, or Kubernetes would delete it while a deleted model's pods still answer."""
+    metadata = owned_metadata(model, Role.SERVER, name, labels)
+    del metadata["ownerReferences"]
+    has_role = LabelRequirement(key=ROLE_LABEL, operator="In", values=[role.value for role in roles])
+    pods = LabelSelector(match_labels={MODEL_LABEL: model.short_name}, match_expressions=[has_role])
     spec = {"podSelector": pods.to_json(), "policyTypes": ["Ingress"], "ingress": ingress}
     return Desired(NETWORK_POLICY, NETWORK_POLICY.manifest(metadata, spec=spec), OnDrift.APPLY_EXACTLY)
+
+
+def _peers(model: InferenceModel, settings: Settings) -> list[Peer]:
+    return [Peer(pod_selector=LabelSelector()), *(model.spec.access.from_ or []), *settings.access.from_]
+
+
+def _callers(model: InferenceModel, settings: Settings, ports: Iterable[int]) -> Json:
+    peers, ports = _peers(model, settings), [*ports, *_MESH_TUNNELS]
+    # A node port or a load balancer may give a call any source address, and a rule with no peers admits all.
+    return _rule(peers, ports) if model.spec.service.type == "ClusterIP" else {"ports": _tcp(ports)}
 
 
 def _ours(settings: Settings, role: str) -> Peer:

@@ -18,10 +18,12 @@ from enginefleet.controller.manifests import haproxy
 from enginefleet.controller.manifests.common import (
     CONTAINER_SECURITY,
     Desired,
+    check_labels,
     outside_mesh,
     owned_metadata,
     pod_labels,
     pod_spec,
+    secrets_label,
     selector,
 )
 from enginefleet.controller.manifests.routing import Routing
@@ -42,6 +44,8 @@ DEFAULT_RESOURCES = Resources(requests={"cpu": "100m", "memory": "64Mi"}, limits
 class RouterSize:
     replicas: int
     resources: Resources = DEFAULT_RESOURCES
+    max_unavailable: int = 0
+    """How many may stop before their successors are ready."""
 
 
 def name(model: InferenceModel) -> str:
@@ -70,11 +74,12 @@ def objects(
     metadata = owned_metadata(model, Role.ROUTER, name(model), pod.pod_labels or {})
     own_pods = {"matchLabels": selector(model, Role.ROUTER)}
     budget = {"selector": own_pods, "maxUnavailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+    rolling = {"maxSurge": "100%", "maxUnavailable": size.max_unavailable}
     deployment = {
         "replicas": size.replicas,
         "revisionHistoryLimit": 0,
         "selector": own_pods,
-        "strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": "100%", "maxUnavailable": 0}},
+        "strategy": {"type": "RollingUpdate", "rollingUpdate": rolling},
         "template": _pod_template(model, size, routing, pod, settings),
     }
     fitted = {} if model.spec.router_settings.resources else {"annotations": {FITTED_ANNOTATION: "true"}}
@@ -129,10 +134,11 @@ def _pod_template(
     }
     last_request = routing.protocol.longest_request_seconds
     longest_wait = router.wake_timeout_seconds + router.queue_timeout_seconds
+    labels = pod_labels(model, Role.ROUTER) | check_labels(model) | secrets_label(model)
     annotations = outside_mesh(pod.pod_annotations or {}, ADMIN_PORT, KUBELET_PORT)
     return {
         "metadata": {
-            "labels": (pod.pod_labels or {}) | pod_labels(model, Role.ROUTER),
+            "labels": (pod.pod_labels or {}) | labels,
             "annotations": annotations | {f"{GROUP}/{file}": text for file, text in haproxy.FILES.items()},
         },
         "spec": pod_spec(

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.protocols import PORTS
-from enginefleet.controller.manifests.common import Desired, owned_metadata, selector
+from enginefleet.api.schema import Json
+from enginefleet.controller.manifests.common import TLS_LABEL, Desired, owned_metadata, selector
 from enginefleet.controller.views import Role
 from enginefleet.kube.kinds import SERVICE
 
@@ -17,6 +18,14 @@ def service(
     metadata = owned_metadata(model, Role.SERVER, model.short_name, {**labels, **(asked.labels or {})})
     if asked.annotations:
         metadata["annotations"] = asked.annotations
-    ports = [{"name": name, "port": port, "targetPort": name} for name, port in PORTS.items()]
+    # A mesh or a gateway would take the protocol from a port's name.
+    encrypted = {"appProtocol": "https"} if TLS_LABEL in narrowing else {}
+    ports = [_port("http") | encrypted, _port("grpc") | encrypted]
+    if asked.type == "ClusterIP" or not model.spec.access.is_guarded:  # the metrics need no token
+        ports.append(_port("metrics"))
     spec = {"type": asked.type, "selector": selector(model, role) | dict(narrowing), "ports": ports}
     return Desired(SERVICE, SERVICE.manifest(metadata, spec=spec))
+
+
+def _port(name: str) -> Json:
+    return {"name": name, "port": PORTS[name], "targetPort": name}

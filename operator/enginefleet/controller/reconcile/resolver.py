@@ -14,13 +14,14 @@ from enginefleet.controller.lookups import (
     PodsMatching,
     PodsNominatedFor,
     PodsOn,
+    PoliciesOf,
     ProgressAt,
     QuotasOf,
     ScaledByHpa,
     WarningsOf,
 )
 from enginefleet.controller.reconcile import router_client
-from enginefleet.controller.views import Pod
+from enginefleet.controller.views import OwnedObject, Pod
 from enginefleet.controller.views.policy import ClusterQueue, Limit, Quota
 from enginefleet.controller.views.raw import parse_time
 from enginefleet.kube import kinds
@@ -57,6 +58,14 @@ class LookupResolver:
         return result
 
     def _look_up(self, lookup: Lookup[Any]) -> object:
+        match lookup:
+            case ProgressAt(ip):
+                return read_progress(ip)
+            case CountersAt(ip):
+                return router_client.read(ip)
+        return self._ask_api_server(lookup)
+
+    def _ask_api_server(self, lookup: Lookup[Any]) -> object:
         listed = self._kube.list
         match lookup:
             case WarningsOf(namespace, uid):
@@ -66,10 +75,6 @@ class LookupResolver:
                 # The events of objects that have no namespace are kept in `default`.
                 events = listed(kinds.EVENT, "default", field_selector=_DISRUPTION_BLOCKED)
                 return [(e.get("message", ""), at) for e in events if (at := parse_time(e.get("lastTimestamp")))]
-            case ProgressAt(ip):
-                return read_progress(ip)
-            case CountersAt(ip):
-                return router_client.read(ip)
             case PodsOn(node):
                 return self._pods("", field_selector=f"spec.nodeName={node},{_NOT_ENDED}")
             case PodsNominatedFor(node):
@@ -84,6 +89,8 @@ class LookupResolver:
                 }
                 wanted = {"kind": kinds.INFERENCE_MODEL.name, "name": model}
                 return sorted(name for name, target in targets.items() if wanted.items() <= target.items())
+            case PoliciesOf(namespace):
+                return [*map(OwnedObject.parse, listed(kinds.NETWORK_POLICY, namespace, resource_version="0"))]
             case LimitsOf(namespace):
                 ranges = listed(kinds.LIMIT_RANGE, namespace)
                 return [Limit.parse(entry) for found in ranges for entry in found["spec"].get("limits") or []]

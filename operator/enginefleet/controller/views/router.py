@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, zip_longest
 from statistics import fmean
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -87,6 +87,16 @@ class RouterLoad(Schema):
         )
 
 
+class SecretState(Schema):
+    """What a router has found in a mounted Secret."""
+
+    problem: Literal["missing", "malformed"] | None = None
+    detail: str = ""
+    """One line, which may name a key and never shows a value."""
+    usable: bool = True
+    """Whether some caller can get in, as with one bad key among good ones, or a certificate from before."""
+
+
 class RouterCounters(Schema):
     routing: str = ""
     """The `Routing.id` that it runs."""
@@ -105,6 +115,8 @@ class RouterCounters(Schema):
     """The counters by release label. The empty key counts the pods of no known release."""
     load: RouterLoad | None = None
     """The load, if the routes ask for it. `total` leaves it out."""
+    secrets: dict[str, SecretState] = {}
+    """The Secrets that it has, under `tokens` and `tls`. `total` leaves them out."""
 
     def used_within(self, seconds: float) -> bool:
         return self.was_used and self.idle_seconds < seconds

@@ -10,6 +10,7 @@ from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.metrics import Metrics, samples_of
 from enginefleet.controller.reconcile.reconciler import Reconciler
 from enginefleet.controller.snapshot import ModelKey
+from enginefleet.controller.views.router import SecretState
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.agents import Agents, agent_name, as_seen_by
 from tests.unit.controller.toy.api import Api, merged, selects
@@ -30,7 +31,7 @@ class Cluster:
         self.api, self.settings = Api(), settings
         self.kubernetes = Kubernetes(self.api)
         self.gpus, self.agents = self.kubernetes.gpus, Agents(self.api, self.kubernetes.gpus)
-        self.origin, self.routers = self.kubernetes.origin, Routers(self.api)
+        self.origin, self.routers = self.kubernetes.origin, Routers(self.api, self.kubernetes.secrets)
         self.fewest_serving, self.reconciles, self._settled_at = {}, Counter(), -1
         self.after_each_change, self._weights = lambda: None, {}
         self.traffic = self.routers.traffic
@@ -133,6 +134,10 @@ class Cluster:
     def set_quota(self, gpus, namespace=NAMESPACE):
         hard = {f"requests.{names.DEFAULT_GPU_RESOURCE}": str(gpus)}
         self.api.put(kinds.QUOTA, {"metadata": {"namespace": namespace, "name": "gpus"}, "spec": {"hard": hard}})
+
+    def set_secret(self, name, **state):
+        """Makes a Secret that routers find in this state, by default a good one."""
+        self.kubernetes.secrets.states[name], self._settled_at = SecretState(**state), -1
 
     def edit(self, name="m", namespace=NAMESPACE, annotations=None, **spec):
         new = {"metadata": {"namespace": namespace, "name": name}, "spec": {"storageUri": "https://models.test/m.onnx"}}

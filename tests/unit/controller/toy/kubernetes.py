@@ -11,6 +11,7 @@ from enginefleet.kube.quantity import amounts, format_quantity
 from tests.unit.controller.toy.api import merged
 from tests.unit.controller.toy.gpus import Gpus
 from tests.unit.controller.toy.origin import Origin
+from tests.unit.controller.toy.secrets import Secrets
 
 START_SECONDS, DYING_SECONDS = 3, 12
 PRIORITIES = {"low": -1, "high": 500}
@@ -56,6 +57,7 @@ class Kubernetes:
         self.api, self.clears_nominations = api, False
         self.origin, self.gpus, self._steps = Origin(api), Gpus(api), {}
         self._addresses, self.router_fate = ip_network("10.0.0.0/16").hosts(), None
+        self.secrets = Secrets()
         api.admit = self._admit
 
     def step(self):
@@ -108,7 +110,7 @@ class Kubernetes:
             owner = {"kind": "ReplicaSet", "name": f"{metadata['name']}-5d9c7b", "uid": metadata["uid"]}
             owned = self.api.pods_by("owner", metadata["uid"])
             pods = [pod for pod in owned if pod["metadata"]["ownerReferences"] == [owner] and is_live(pod)]
-            pods = self._restart(pods, spec["template"]) if metadata["labels"][ROLE_LABEL] == "router" else pods
+            pods = self._restart(pods, spec) if metadata["labels"][ROLE_LABEL] == "router" else pods
             for pod in sorted(pods, key=_first_to_go)[: max(len(pods) - spec["replicas"], 0)]:
                 self.api.delete(kinds.POD, metadata["namespace"], pod["metadata"]["name"])
             ours = {"namespace": metadata["namespace"], "generateName": f"{owner['name']}-", "ownerReferences": [owner]}
@@ -123,13 +125,14 @@ class Kubernetes:
             if deployment.get("status", {}).get("conditions") != refusal:
                 self.api.change(kinds.DEPLOYMENT, deployment, {"status": {"conditions": refusal}})
 
-    def _restart(self, pods, template):
-        """Returns the pods of the current template. The others are deleted once these are ready."""
+    def _restart(self, pods, spec):
+        """Returns the pods of the current template. The others are deleted as far as enough stay ready."""
+        template, least = spec["template"], spec["replicas"] - spec["strategy"]["rollingUpdate"]["maxUnavailable"]
         wanted = template["spec"]["containers"], template["metadata"]["labels"]
         current = [pod for pod in pods if (pod["spec"]["containers"], pod["metadata"]["labels"]) == wanted]
-        for pod in pods if current and all(map(is_ready, current)) else []:
-            if pod not in current:
-                self.api.delete(kinds.POD, pod["metadata"]["namespace"], pod["metadata"]["name"])
+        old = sorted((pod for pod in pods if pod not in current), key=is_ready, reverse=True)
+        for pod in old[max(least - sum(map(is_ready, current)), 0) :]:
+            self.api.delete(kinds.POD, pod["metadata"]["namespace"], pod["metadata"]["name"])
         return current
 
     def _bind(self):
@@ -258,6 +261,8 @@ class Kubernetes:
         if role == "router" and self.router_fate:
             waiting = {"state": {"waiting": {"reason": "ImagePullBackOff", "message": "Back-off pulling image"}}}
             return {"conditions": [scheduled], "containerStatuses": [waiting] * (self.router_fate == "no image")}
+        if role == "router" and not all(state.usable for state in self.secrets.of(pod).values()):
+            return {"phase": "Running"}
         if ready := condition(pod, "Ready"):
             if fate(pod) != "die" or not self.api.has_passed(DYING_SECONDS, ready["lastTransitionTime"]):
                 return None

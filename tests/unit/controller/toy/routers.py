@@ -16,8 +16,8 @@ class Routers:
     current = None
     """The routers of the cluster that was created last."""
 
-    def __init__(self, api):
-        self.api, self.are_reachable, self.errors = api, True, {}
+    def __init__(self, api, secrets):
+        self.api, self.secrets, self.are_reachable, self.errors = api, secrets, True, {}
         self._used_at, self._holding = {}, set()
         self.traffic = Traffic(api)
         Routers.current = self
@@ -49,6 +49,7 @@ class Routers:
             held=model in self._holding,
             idle_seconds=self.api.now - self._used_at.get(model, 0),
             was_used=model in self._used_at,
+            secrets=self.secrets.of(router),
             load=self.traffic.report(router, routes),
             releases={
                 words[1]: ReleaseCounters(requests=1000, errors=self.errors.get(words[1], 0))

@@ -6,8 +6,8 @@ from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL, short_name
 from enginefleet.api.schema import Json
 from enginefleet.cli.doctor.cluster_state import ClusterState
 from enginefleet.cli.doctor.finding import DoctorCheck, Finding, FindingLevel, counted
-from enginefleet.cli.doctor.selectors import selects
 from enginefleet.controller.views import Role
+from enginefleet.kube.selectors import selects
 
 _CHECK = DoctorCheck("access")
 # Network plugins that enforce policies, by the name of their DaemonSet or its container.
@@ -34,7 +34,7 @@ def enforcement(cluster: ClusterState) -> Iterator[Finding]:
     if cluster.installation and not cluster.installation.settings.access.network_policies:
         remedy = "Close the models with policies of your own, or set it to true. docs/security.md has the ports."
         yield _CHECK.found(
-            FindingLevel.NOTE, "access.networkPolicies is false, so no model is closed to other pods", remedy
+            FindingLevel.NOTE, "access.networkPolicies is false, so only tokens close a model to other pods", remedy
         )
         return
     words = set(_names_and_arguments(cluster.daemon_sets))
@@ -48,7 +48,9 @@ def enforcement(cluster: ClusterState) -> Iterator[Finding]:
     elif lacking:
         plugin, remedy = lacking[0]
         yield _CHECK.found(
-            FindingLevel.WARNING, f"{plugin} enforces no NetworkPolicy, so any pod can call any model", remedy
+            FindingLevel.WARNING,
+            f"{plugin} enforces no NetworkPolicy, so any pod can call any model, and at its Triton pods with no token",
+            remedy,
         )
     else:
         remedy = "Call a model from a pod in another namespace. The call should time out."

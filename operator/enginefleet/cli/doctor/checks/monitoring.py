@@ -7,8 +7,8 @@ from enginefleet.api.schema import Json
 from enginefleet.api.spec.access import NAMESPACE_NAME_LABEL
 from enginefleet.cli.doctor.cluster_state import ClusterState
 from enginefleet.cli.doctor.finding import DoctorCheck, Finding, FindingLevel
-from enginefleet.cli.doctor.selectors import selects
 from enginefleet.controller.settings import MonitoringSettings
+from enginefleet.kube.selectors import selects
 
 _FIELDS = {"PodMonitor": "podMonitor", "PrometheusRule": "rule"}
 _CHECK = DoctorCheck("monitoring")

@@ -62,7 +62,8 @@ class ObjectBuilder:
             resources = asked.resources or fit_resources(router.DEFAULT_RESOURCES, self.limits, self.quotas)
             made = router.objects(model, router.RouterSize(asked.replicas, resources), Routing(), release.pod, settings)
             pod = next(_pod_of(desired.body) for desired in made if desired.kind == DEPLOYMENT)
-            yield DryRunObject("the router pod", POD, pod, "router.resources", is_needed=bool(spec.autoscaling))
+            is_needed = bool(spec.autoscaling) or spec.access.is_guarded
+            yield DryRunObject("the router pod", POD, pod, "router.resources", is_needed=is_needed)
 
 
 def _pod_of(deployment: Json) -> Json:

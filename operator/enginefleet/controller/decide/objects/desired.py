@@ -15,7 +15,7 @@ from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout.making_room.plan import PodPlan
 from enginefleet.controller.decide.rollout.target import Target
 from enginefleet.controller.decide.scaling.deployments import Spread
-from enginefleet.controller.decide.traffic.access import wanted_policy
+from enginefleet.controller.decide.traffic.access import wanted_policies
 from enginefleet.controller.decide.traffic.plan import TrafficPlan
 from enginefleet.controller.lookups import LimitsOf
 from enginefleet.controller.manifests import gpu_claims, idle_pods, router, serving, volumes
@@ -28,8 +28,8 @@ from enginefleet.kube.kinds import CLAIM, DEPLOYMENT, VOLUME
 _NUDGE_SECONDS, _NUDGE_SECONDS_IN_HANDOVER = 30, 2
 
 
-def for_access(history: History, workload: Workload, snapshot: ModelSnapshot) -> Desired | None:
-    return wanted_policy(snapshot, _proven_settings(history, workload).pod_labels or {})
+def for_access(history: History, traffic: TrafficPlan, workload: Workload, snapshot: ModelSnapshot) -> list[Desired]:
+    return wanted_policies(snapshot, traffic.door, _proven_settings(history, workload).pod_labels or {})
 
 
 def for_revisions(placements: Sequence[Placement], snapshot: ModelSnapshot, context: PlanContext) -> Iterator[Desired]:

@@ -25,7 +25,7 @@ def sleep_or_wake(history: History, routers: Routers, others: Sequence[Sleeper],
             return history.replace(sleep=Sleep(since=now))
         case SleepPhase.AWAKE if waking := _needs_its_room(others, history, routers, workload):
             return history.replace(sleep=Sleep(since=now, made_room_for=waking))
-        case SleepPhase.ASLEEP if sleep and _must_wake(routers, now - sleep.since):
+        case SleepPhase.ASLEEP if sleep and _must_wake(routers, now - sleep.since, workload):
             return history.replace(sleep=sleep.replace(woken_at=now))
         case SleepPhase.WAKING if _has_woken(history, workload):
             return history.replace(sleep=None)
@@ -94,10 +94,11 @@ def _is_idle(routers: Routers, workload: Workload, seconds: int) -> bool:
     return True
 
 
-def _must_wake(routers: Routers, asleep_for: timedelta) -> bool:
+def _must_wake(routers: Routers, asleep_for: timedelta, workload: Workload) -> bool:
     # A pod that was already stopping may have answered the request, so that no router had to hold it.
     has_request = routers.counters.held or routers.counters.used_within(asleep_for.total_seconds())
-    would_miss_requests = not routers.ready or routers.silent
+    # With tokens or TLS, no request can come without a router.
+    would_miss_requests = routers.silent or not (routers.ready or workload.model.spec.access.is_guarded)
     return bool(has_request or would_miss_requests)
 
 

@@ -32,7 +32,7 @@ class Decisions:
     rollout: RolloutPlan
     traffic: TrafficPlan
     placeholders: Placeholders
-    network_policy: Desired | None
+    network_policies: Sequence[Desired]
     steering: Steering
 
     @property

@@ -23,6 +23,7 @@ _LOOK_FOR_NODES_EVERY = timedelta(seconds=30)
 def current_failures(decisions: Decisions) -> list[FailureInfo]:
     rollout, workload, history = decisions.rollout, decisions.workload, decisions.rollout.history
     whole_model = [
+        *decisions.traffic.door.problems,
         decisions.target.problem,
         decisions.source.problem,
         wake_problem(history, workload),

@@ -22,6 +22,7 @@ _STATE_WHILE_WAITING = {
     WaitReason.GATE: ModelState.PENDING,
     WaitReason.LOOKUP: ModelState.PENDING,
     WaitReason.ROUTER: ModelState.ROLLING_OUT,
+    WaitReason.OLD_ROUTERS: ModelState.ROLLING_OUT,
 }
 
 
@@ -39,10 +40,12 @@ class StateSummary:
 def derive_state(
     decisions: Decisions, failures: Sequence[FailureInfo], wait: ModelWait | None, is_overdue: bool
 ) -> StateSummary:
-    available = len(decisions.workload.available)
+    is_shut = decisions.traffic.door.admits_nobody
+    available = 0 if is_shut else len(decisions.workload.available)
     failure = next(iter(failures), None)
     cause = f"{failure.gpu_class}: {failure.message}" if failure and failure.gpu_class else failure and failure.message
-    failed_state = ModelState.DEGRADED if available or decisions.workload.is_asleep else ModelState.FAILED
+    can_answer = available or (decisions.workload.is_asleep and not is_shut)
+    failed_state = ModelState.DEGRADED if can_answer else ModelState.FAILED
 
     if decisions.is_serving:
         serving = _serving(decisions.rollout.history, decisions.workload)

@@ -19,8 +19,8 @@ from enginefleet.controller.decide.status.failures import current_failures
 from enginefleet.controller.decide.status.sharing import shared_gpus, too_little_memory, with_sharing_advice
 from enginefleet.controller.decide.status.state import NEEDS_A_PERSON, StateSummary, derive_state
 from enginefleet.controller.decide.status.wait import current_wait, time_wait
-from enginefleet.controller.decide.traffic.access import access_status
-from enginefleet.controller.manifests.common import selector
+from enginefleet.controller.decide.traffic.access import access_status, way_round_routers
+from enginefleet.controller.manifests.common import TLS_LABEL, selector
 from enginefleet.controller.views import Role
 from enginefleet.diagnosis import Reason
 from enginefleet.formats import FORMATS
@@ -44,15 +44,15 @@ def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
     shown = rollout.target or rollout.deployed
     classes = _classes(shown, rollout.failing_pods if shown is rollout.deployed else []) if shown else []
     counted = [entry for entry in classes if entry.state != SKIPPED]
-    history = rollout.history
+    history, door = rollout.history, decisions.traffic.door
     is_established = history.failed_rollout or (summary.ready and phase_of(history) is not Phase.CANARY)
     serving = history.deployed if is_established else history.outgoing or history.last_good
     interface = (rollout.deployed and rollout.deployed.interface) or model.status.interface
     warnings = _warnings(decisions) + recent_crashes(workload.live, workload.context)
     status = ModelStatus(
         state=ModelState.SUSPENDED if model.spec.suspend else summary.state,
-        url=_url(model, interface),
-        access=access_status(decisions.snapshot, decisions.network_policy),
+        url=_url(model, interface, has_tls=TLS_LABEL in door.checks),
+        access=access_status(decisions.snapshot, door, decisions.network_policies),
         observed_generation=model.metadata.generation,
         desired_replicas=workload.wanted_replicas,
         replicas=len(workload.live),
@@ -80,14 +80,15 @@ def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
         history=history.replace(
             failed_fetch=decisions.source.stalled,
             earlier_sources=decisions.source.earlier,
+            closing_since=door.closing_since,
             misplaced=decisions.placeholders.misplaced,
         ),
     )
     return status, failures
 
 
-def _url(model: InferenceModel, interface: Interface | None) -> str:
-    host = f"http://{model.short_name}.{model.namespace}.svc:{HTTP_PORT}"
+def _url(model: InferenceModel, interface: Interface | None, *, has_tls: bool) -> str:
+    host = f"{'https' if has_tls else 'http'}://{model.short_name}.{model.namespace}.svc:{HTTP_PORT}"
     path = protocol_named((interface or model.spec).protocol).base_path
     return host + path.format(model=quote((interface and interface.entry) or model.name, safe=""))
 
@@ -113,6 +114,7 @@ def _warnings(decisions: Decisions) -> list[Notice]:
     messages = {
         "UnknownPreferredClass": unknown_preferences(spec.accelerator_selector.preferred_classes, classes),
         "AutoscalerConflict": hpa_conflict(decisions.workload),
+        "TritonPodsAdmitted": way_round_routers(decisions.workload),
         "InvalidGpuPrice": invalid_price(decisions.scaling, decisions.workload),
         "SharingBelowMeasured": too_little_memory(decisions.rollout.target),
         Reason.UNPINNED_FILES.value: model_format.unpinned_files(spec, source.model_digest or source.digest)

@@ -1,14 +1,14 @@
 """Decides whether a model's requests go through its routers, or straight to its pods."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import History
 from enginefleet.api.names import GPU_CLASS_LABEL, RELEASE_LABEL
 from enginefleet.api.phases import Phase, SleepPhase, is_asleep, phase_of, sleep_phase_of
-from enginefleet.api.problem import Stage
+from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.spec.router import MAX_ROUTED_PODS
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.common.pod_problems import pod_problem
@@ -16,6 +16,7 @@ from enginefleet.controller.decide.common.scheduling_gates import gate_wait
 from enginefleet.controller.decide.common.waiting import ModelWait
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.state import Placement
+from enginefleet.controller.decide.traffic.front_door import FrontDoor, plan_front_door
 from enginefleet.controller.decide.traffic.router_size import router_size
 from enginefleet.controller.decide.traffic.routers import Routers
 from enginefleet.controller.decide.traffic.routes import are_in_force, route_annotations, routing_of
@@ -23,6 +24,7 @@ from enginefleet.controller.decide.traffic.sequences import choose_sequence_pod
 from enginefleet.controller.manifests.router import RouterSize
 from enginefleet.controller.manifests.routing import SEQUENCE_POD, Routing
 from enginefleet.controller.views import Pod
+from enginefleet.diagnosis import Failure, Reason
 
 _POLL_INTERVAL = timedelta(seconds=1)
 _ROUTER_START_TIMEOUT = timedelta(seconds=20)
@@ -49,6 +51,7 @@ class TrafficPlan:
     """The annotations to set on router pods."""
     wake_addresses: frozenset[str] = frozenset()
     """The addresses of the routers whose requests may wake the model, or make it grow."""
+    door: FrontDoor = field(default_factory=FrontDoor)
 
 
 def plan_traffic(
@@ -57,17 +60,36 @@ def plan_traffic(
     """Plans where the model's Service leads.
 
     It leads to the routers from the start, so that no client keeps a connection to a Triton pod. It leads to the Triton
-    pods while no router works, and before the routers are removed.
+    pods while no router works, and before the routers are removed, but never with tokens or TLS.
     """
+    door = plan_front_door(history, routers, workload)
+    plan = _plan_routers(history, placements, routers, door, workload)
+    plan = replace(plan, door=door)
+    if door.checks:
+        plan = replace(plan, through_router=True, only_pods_with=door.checks)
+    if not history.deployed:
+        return plan
+    if door.admits_nobody and not door.problems and (why := _why_none_starts(routers, plan.routers, workload)):
+        failure = Failure(Reason.ROUTER_UNAVAILABLE, f"no router can start, so nobody can call: {why}", [why[:1500]])
+        plan = replace(plan, door=replace(door, problems=[Problem.from_failure(failure, Stage.ACCESS, Scope.MODEL)]))
+    if wait := _wait_at_door(door, routers, plan.routers, workload):
+        return replace(plan, wait=wait, is_settled=False)
+    return plan
+
+
+def _plan_routers(
+    history: History, placements: Mapping[str, Placement], routers: Routers, door: FrontDoor, workload: Workload
+) -> TrafficPlan:
     spec, unlabelled = workload.model.spec, list(_unlabelled(placements, workload))
     routing = routing_of(history, placements, {pod.name: found for pod, found in unlabelled}, workload)
     annotations = list(route_annotations(routing, routers))
-    is_needed = bool(
+    is_needed = spec.access.is_guarded or bool(
         phase_of(history) is Phase.CANARY or spec.sleep_after_seconds or spec.autoscaling or routing.sequences
     )
     is_too_large = spec.least_replicas > MAX_ROUTED_PODS
     if not (history.deployed and (is_needed or (spec.router_settings.enabled and not is_too_large))):
-        size = router_size(routers, workload, is_essential=False) if routers.are_in_front else None
+        keeps_routers = routers.deployment if spec.access.is_guarded else routers.are_in_front
+        size = router_size(routers, workload, is_essential=False) if keeps_routers else None
         too_large = f"{_WITHOUT_ROUTER}, since the router takes {MAX_ROUTED_PODS} replicas at most"
         return TrafficPlan(
             routing=routing if routers.are_in_front or routers.pods else None,
@@ -79,9 +101,10 @@ def plan_traffic(
         )
 
     size = router_size(routers, workload, is_essential=is_needed or spec.router is not None)
+    size = size and replace(size, max_unavailable=_may_stop_first(door, routers, size))
     obstacle = None if routers.ready else _why_none_starts(routers, size, workload)
     is_awaited = routers.are_in_front and not (routers.ready or obstacle or _has_served_a_while(workload))
-    through_router = bool(routers.ready) or is_awaited or not workload.available
+    through_router = bool(routers.ready or door.checks) or is_awaited or not workload.available
     succession = choose_sequence_pod(history, routing, routers, workload)
     why = _why_unsettled(routing, routers, workload, obstacle)
     trouble = why or _why_counters_unreadable(history, routers, workload.model) or succession.why_vacant
@@ -103,8 +126,32 @@ def plan_traffic(
 def is_unrouted(routers: Routers, workload: Workload) -> bool:
     """Whether clients would connect straight to the pods of a release that was deployed now."""
     spec = workload.model.spec
+    if spec.access.is_guarded:
+        return False
     has_fallen_back = bool(workload.available) and not routers.are_in_front
     return has_fallen_back or not spec.router_settings.enabled or spec.least_replicas > MAX_ROUTED_PODS
+
+
+def _may_stop_first(door: FrontDoor, routers: Routers, size: RouterSize) -> int:
+    """Returns how many routers may stop before their successors are ready."""
+    if not door.is_waiting and any(pod.is_live for pod in door.unchecked):
+        return size.replicas  # outside the Service, they would still answer at their own addresses
+    lacks_room = "exceeded quota" in (routers.refusal or "") and any(pod.is_live for pod in door.outdated)
+    return size.replicas - 1 if lacks_room else 0
+
+
+def _wait_at_door(door: FrontDoor, routers: Routers, size: RouterSize | None, workload: Workload) -> ModelWait | None:
+    """Returns what keeps the spec's tokens and TLS from being in force."""
+    if door.is_waiting or door.admits_nobody:
+        why = _why_none_starts(routers, size, workload)
+        effect = "they are not demanded yet" if door.is_waiting else "nobody can call"
+        message = f"no router with the tokens or TLS is ready, so {effect}"
+        return ModelWait(WaitReason.ROUTER, f"{message}: {why}" if why else message)
+    if not door.outdated:
+        return None
+    if any(pod.is_live for pod in door.outdated) and (why := _why_none_starts(routers, size, workload)):
+        return ModelWait(WaitReason.ROUTER, f"the routers cannot take up the change of tokens or TLS: {why}")
+    return ModelWait(WaitReason.OLD_ROUTERS, "routers from before the change of tokens or TLS still answer")
 
 
 def _narrowing(routing: Routing) -> Mapping[str, str]:
@@ -146,9 +193,10 @@ def _has_served_a_while(workload: Workload) -> bool:
 
 
 def _why_counters_unreadable(history: History, routers: Routers, model: InferenceModel) -> str | None:
-    """Names a router whose counters cannot be read, if sleep, scaling or a canary's error rate depends on them."""
-    is_waking = sleep_phase_of(history) is SleepPhase.WAKING
-    if is_waking or not (model.spec.sleep_after_seconds or model.spec.autoscaling or phase_of(history) is Phase.CANARY):
+    """Names a router whose counters cannot be read, if sleep, scaling, a canary or a Secret's check needs them."""
+    spec, is_waking = model.spec, sleep_phase_of(history) is SleepPhase.WAKING
+    is_watched = spec.sleep_after_seconds or spec.autoscaling or spec.access.is_guarded
+    if is_waking or not (is_watched or phase_of(history) is Phase.CANARY):
         return None
     return next((f"the operator cannot read the counters of the pod {pod.name}" for pod in routers.silent), None)
 

@@ -1,6 +1,6 @@
 """The observed state of a model's router pods, with their request counters."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cached_property
@@ -13,7 +13,7 @@ from enginefleet.controller.lookups import CountersAt
 from enginefleet.controller.manifests import router
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import OwnedObject, Pod, Role
-from enginefleet.controller.views.router import RouterCounters, RouterLoad
+from enginefleet.controller.views.router import RouterCounters, RouterLoad, SecretState
 from enginefleet.kube.kinds import DEPLOYMENT, SERVICE
 
 
@@ -25,8 +25,7 @@ def is_about_routers(refusal: Problem, model: InferenceModel) -> bool:
 class Routers:
     pods: Sequence[Pod]
     """The router pods. Stopping ones are included, since they keep their requests until those are answered."""
-    are_in_front: bool
-    """Whether the model's Service leads to them."""
+    service_selector: Mapping[str, str]
     deployment: OwnedObject | None
     refusal: str | None
     """Why the API server refuses the router's objects or its pods."""
@@ -39,11 +38,16 @@ class Routers:
         refusals = (problem.message for problem in snapshot.refusals if is_about_routers(problem, snapshot.model))
         return cls(
             pods=[pod for pod in snapshot.pods(Role.ROUTER) if pod.deployment == name and not pod.has_ended],
-            are_in_front=service is not None and service.spec.get("selector", {}).get(ROLE_LABEL) == Role.ROUTER,
+            service_selector=service.spec.get("selector", {}) if service else {},
             deployment=deployment,
             refusal=next(refusals, None) or (deployment.cannot_create_pods if deployment else None),
             context=context,
         )
+
+    @property
+    def are_in_front(self) -> bool:
+        """Whether the model's Service leads to them."""
+        return self.service_selector.get(ROLE_LABEL) == Role.ROUTER
 
     @property
     def ready(self) -> list[Pod]:
@@ -74,6 +78,10 @@ class Routers:
         """The load that the routers report, which is too low if some cannot be read."""
         reports = [answer.load for answer in self._answers.values() if answer.load]
         return RouterLoad.total(reports) if reports and self.are_in_front else None
+
+    def secrets_of(self, pod: Pod) -> Mapping[str, SecretState]:
+        """What the router has found in its Secrets. It is empty if the router cannot be read."""
+        return answer.secrets if (answer := self._answers.get(pod.name)) else {}
 
     def have_seen_all_requests(self, window: timedelta) -> bool:
         """Whether `load` is complete for this long: every ready router answers, and has been counting throughout."""
