@@ -16,7 +16,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -197,6 +197,14 @@ class Haproxy:
             return exchange(connection, path, body)
         finally:
             connection.close()
+
+    def ask(self, headers, path=INFER, body=b"{}", method=None, port=8000):
+        """Like `call`, but returns the whole response, with its body as `text`."""
+        with closing(self.http(port)) as connection:
+            connection.request(method or ("GET" if body is None else "POST"), path, body, headers)
+            response = connection.getresponse()
+            response.text = response.read().decode()
+            return response
 
     def grpc(self):
         options = [*_ANY_SIZE, ("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]

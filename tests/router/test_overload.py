@@ -71,7 +71,7 @@ def test_requests_that_wait_for_a_withdrawn_canary_are_answered_by_the_other_pod
     with ThreadPoolExecutor(10) as pool:
         calls = [pool.submit(router.call) for _ in range(10)]
         until(lambda: len(canary.in_flight) == 2 and samples(router, "queued_requests"))
-        stage.reroute(router, Routing((OLD, Route("new", {}, 0))))
+        stage.reroute(router, Routing((OLD, Route("new", {}, 0, is_withdrawn=True))))
         until(lambda: sum(call.done() for call in calls) == 8)
         canary.go.set()
         assert Counter(call.result() for call in calls) == {(200, "a 2"): 8, (200, "canary 2"): 2}

@@ -30,6 +30,8 @@ class Route:
     """The canary's share of requests, which all routes that have one get together. The others share the rest."""
     limits: Mapping[str, int] = field(default_factory=dict)
     """The concurrent requests that keep a pod busy, by GPU class. A router queues any more."""
+    is_withdrawn: bool = False
+    """Whether its pods get no request at all. With a share of 0, they still get those that name the release."""
 
 
 @dataclass(frozen=True)
@@ -105,12 +107,26 @@ class Routing:
             return None
         return next((route.release for route in self.routes if route.percent is None), "none")
 
+    @property
+    def _releases(self) -> list[str]:
+        """The releases that a request may name. Pods of a superseded rollout have no route, and still serve."""
+        serving = {each.release for each in self.endpoints if each.release and self.is_established(each.release)}
+        return sorted(serving | {route.release for route in self.routes if not route.is_withdrawn})
+
+    @property
+    def _release_in_dns(self) -> str | None:
+        """The release of a pod that only DNS knows, if it can be only one."""
+        possible = [release for release in self._releases if self.is_established(release)]
+        return possible[0] if len(possible) == 1 else None
+
     @cached_property
     def _lines(self) -> list[str]:
         lines = list(self._groups())
-        if self.canary_percent:
-            releases = (route.release for route in self.routes if route.percent)
-            lines.append(f"canary {self.canary_percent} {' '.join(releases)}")
+        lines.append(" ".join(["releases", *self._releases]))
+        if release := self._release_in_dns:
+            lines.append(f"release_in_dns {release}")
+        if canaries := [route.release for route in self.routes if route.percent is not None and not route.is_withdrawn]:
+            lines.append(f"canary {self.canary_percent} {' '.join(canaries)}")
         if self.load:
             lines.append(f"load {self.load}")
         if self.sequences:
@@ -122,7 +138,7 @@ class Routing:
 
     def _groups(self) -> Iterator[str]:
         """Yields a line for each release and class, and one with neither for the pods that a router finds in DNS."""
-        routes = {route.release: route for route in self.routes if route.percent != 0}
+        routes = {route.release: route for route in self.routes if not route.is_withdrawn}
         speeds = [speed for route in routes.values() for speed in route.speeds.values() if speed] or [1.0]
         most = max(
             (limit for route in routes.values() for limit in route.limits.values()), default=DEFAULT_REQUEST_LIMIT

@@ -16,32 +16,37 @@ _Count = Annotated[int, Field(ge=0, lt=1 << 62)]
 _Seconds = Annotated[float, Field(ge=0, lt=1e10)]
 
 
-class ReleaseCounters(Schema):
+class Latencies(Schema):
+    buckets: dict[Annotated[int, Field(ge=0, le=400)], _Count] = {}
+    """A histogram of good answers' latency, in which bucket `n` ends at 2 ** (n / 8) microseconds."""
+
+    def quantile_seconds(self, quantile: float) -> float | None:
+        """Returns the end of the bucket that holds the quantile, which is at most 9% above it."""
+        ordered, rank = sorted(self.buckets), quantile * sum(self.buckets.values())
+        counts = zip(ordered, accumulate(self.buckets[bucket] for bucket in ordered), strict=True)
+        return next((2 ** (bucket / 8) / 1e6 for bucket, count in counts if count >= rank), None)
+
+
+class ReleaseCounters(Latencies):
+    """A release's requests since a canary last started, ended or got another share. A gRPC stream has no latency."""
+
     requests: _Count = 0
     """Inference requests, less those that were the client's mistake."""
     errors: _Count = 0
     in_flight: _Count = 0
 
 
-class ClassLoad(Schema):
+class ClassLoad(Latencies):
     """The good answers of one GPU class's pods, in the last `RouterLoad.span_seconds`."""
 
     answered: _Count = 0
     timed: _Count = 0
-    """The answers whose latency the target covers. The next four fields are about these."""
+    """The answers whose latency the target covers. The buckets and the next three fields are about these."""
     seconds: _Seconds = 0
     fastest: _Seconds | None = None
     late: _Count = 0
-    buckets: dict[Annotated[int, Field(ge=0, le=400)], _Count] = {}
-    """A histogram, in which bucket `n` ends at 2 ** (n / 8) microseconds."""
     pod_seconds: _Seconds = 0
     in_flight_seconds: _Seconds = 0
-
-    def quantile_seconds(self, quantile: float) -> float | None:
-        """Returns the end of the bucket that holds the quantile, which is at most 9% above it."""
-        ordered = sorted(self.buckets)
-        counts = zip(ordered, accumulate(self.buckets[bucket] for bucket in ordered), strict=True)
-        return next((2 ** (bucket / 8) / 1e6 for bucket, count in counts if count >= quantile * self.timed), None)
 
     @classmethod
     def total(cls, parts: Iterable["ClassLoad"]) -> "ClassLoad":
@@ -50,7 +55,7 @@ class ClassLoad(Schema):
         return cls().replace(
             **{name: sum(getattr(one, name) for one in each) for name in summed},
             fastest=min((one.fastest for one in each if one.fastest is not None), default=None),
-            buckets=sum((Counter(one.buckets) for one in each), Counter[int]()),
+            buckets=_merged(each),
         )
 
 
@@ -150,4 +155,9 @@ def _sum(counters: Iterable[ReleaseCounters]) -> ReleaseCounters:
         requests=sum(one.requests for one in each),
         errors=sum(one.errors for one in each),
         in_flight=sum(one.in_flight for one in each),
+        buckets=_merged(each),
     )
+
+
+def _merged(histograms: Iterable[Latencies]) -> dict[int, int]:
+    return dict(sum((Counter(one.buckets) for one in histograms), Counter[int]()))

@@ -97,7 +97,7 @@ def _routes(
             routes[label] = Route(label, {**others.speeds, **speeds}, percent, {**others.limits, **limits})
         yield from routes.values()
     if phase_of(history) is not Phase.CANARY:  # beside a canary, only the releases that are named get requests
-        yield from (Route(release, {}, 0) for release in history.withdrawn)
+        yield from (Route(release, {}, 0, is_withdrawn=True) for release in history.withdrawn)
 
 
 def requests_at_once(revision: Revision, interface: Interface | None, speed: float | None) -> int:

@@ -1,8 +1,10 @@
 -- Answers the operator, Prometheus and the kubelet. HAProxy loads this file, which loads the others.
 
 local load, pods, requests, routes = require("load"), require("pods"), require("requests"), require("routes")
+local json = require("json")
+require("releases")
 local sequences = os.getenv("STATEFUL") and require("sequences")
-local now = routes.now
+local now, quoted = routes.now, json.quoted
 
 local MODEL, DRAIN_SECONDS = os.getenv("MODEL"), tonumber(os.getenv("DRAIN_SECONDS"))
 -- Longer than the operator takes to drop a pod that has failed.
@@ -10,32 +12,33 @@ local CUT_OFF_SECONDS = 15
 
 local started, well_at
 
-local function quoted(text)
-  return '"' .. text:gsub('[%c"\\]', "?") .. '"'
-end
-
 local function known(name)
   return quoted(name == "" and "unknown" or name)
 end
 
+-- Returns a `ReleaseCounters` for each release.
+local function by_release(in_flight)
+  local sums = {}
+  for _, group in pairs(routes.groups) do
+    local sum = sums[group.release] or { requests = 0, errors = 0, inFlight = 0, buckets = {} }
+    sum.requests, sum.errors = sum.requests + group.recent.requests, sum.errors + group.recent.errors
+    sum.inFlight = sum.inFlight + (in_flight[group] or 0)
+    for bucket, count in pairs(group.recent.buckets) do sum.buckets[bucket] = (sum.buckets[bucket] or 0) + count end
+    sums[group.release] = sum
+  end
+  return sums
+end
+
 local function counters()
   local _, in_flight, reached = pods.survey()
-  local releases, entries = {}, {}
-  for _, group in pairs(routes.groups) do
-    local sum = releases[group.release] or { 0, 0, 0 }
-    releases[group.release] = { sum[1] + group.requests, sum[2] + group.errors, sum[3] + (in_flight[group] or 0) }
-  end
-  for release, sum in pairs(releases) do
-    table.insert(entries, ('%s:{"requests":%d,"errors":%d,"inFlight":%d}'):format(quoted(release), table.unpack(sum)))
-  end
   local idle = (requests.note_use() and 0) or math.max(0, now() - (requests.last_use or started))
   return 200, (
     '{"routing":%s,"pods":%d,"sequencePods":%s,"held":%d,"expired":%d,"idleSeconds":%.3f,"uptimeSeconds":%.3f,'
-      .. '"wasUsed":%s,"releases":{%s},"load":%s}'
+      .. '"wasUsed":%s,"releases":%s,"load":%s}'
   ):format(
     quoted(pods.routes and pods.routes.id or ""), reached, sequences and sequences.pod_count() or "null",
     requests.held(), requests.expired, idle, math.max(0, now() - started), requests.last_use ~= nil,
-    table.concat(entries, ","), load.report(requests.held())
+    json.encode(by_release(in_flight)), load.report(requests.held())
   )
 end
 
@@ -97,6 +100,7 @@ end
 -- held requests too.
 local function drain(applet)
   local deadline = now() + DRAIN_SECONDS
+  routes.are_frozen = true -- the kubelet gives a stopping pod no new ones
   while now() < deadline or requests.held() > 0 do
     applet:set_var("proc.draining_until", math.floor(now()) + 2)
     requests.overstayed_at = now() >= deadline and now() or nil

@@ -2,12 +2,11 @@
 --
 -- The routes turn this on. The history is kept here, so that the operator can restart, and need not ask often.
 
-local pods, routes, rows = require("pods"), require("routes"), require("rows")
+local json, pods, routes, rows = require("json"), require("pods"), require("routes"), require("rows")
 local now = routes.now
 
 local load = { has_risen = false }
 local TICKS = 10 -- in a second
-local BUCKETS_PER_DOUBLING = 8 -- as `ClassLoad` reads them
 
 -- By tick, the requests that had arrived until then. By second and class, the answers.
 local totals, first_tick, last_tick, answers = {}, nil, nil, {}
@@ -47,7 +46,7 @@ function load.note_answer(group, seconds, has_events)
   local own = answers_of(group, last_tick // TICKS)
   own.answered = own.answered + 1
   if not seconds or (routes.current.load.first_token and not has_events) then return end
-  local bucket = math.ceil(math.log(math.max(seconds * 1e6, 1), 2) * BUCKETS_PER_DOUBLING)
+  local bucket = routes.bucket_of(seconds)
   own.timed, own.seconds, own.buckets[bucket] = own.timed + 1, own.seconds + seconds, (own.buckets[bucket] or 0) + 1
   own.fastest = math.min(own.fastest or seconds, seconds)
   if seconds > routes.current.load.target then own.late = own.late + 1 end
@@ -57,8 +56,13 @@ core.register_fetches("has_target", function() return routes.current.load and 1 
 
 function load.queued()
   local total = 0
-  for _, backend in ipairs({ "http_main", "http_canary", "grpc_main", "grpc_canary" }) do
-    total = total + core.backends[backend]:get_stats().qcur
+  local function add(pool)
+    for _, lane in ipairs({ "http_", "grpc_" }) do total = total + core.backends[lane .. pool]:get_stats().qcur end
+  end
+  add("main")
+  add("canary")
+  for _, pool in ipairs(pods.named_pools) do
+    if pool.release then add(pool.name) end
   end
   return total
 end
@@ -92,15 +96,6 @@ local function latest_answers(span)
   return sums
 end
 
--- Encodes a table of numbers and such tables. Its keys are our own names and GPU classes, which need no escapes.
-local function json(object)
-  local entries = {}
-  for key, value in pairs(object) do
-    table.insert(entries, ('"%s":%s'):format(key, type(value) == "table" and json(value) or value))
-  end
-  return "{" .. table.concat(entries, ",") .. "}"
-end
-
 -- Returns a `RouterLoad`.
 function load.report(held)
   local asked = routes.current.load
@@ -111,7 +106,7 @@ function load.report(held)
   end
   reported_rate, load.has_risen = rate_over(4), false
   return ('{"arrivals":[%s],"spanSeconds":%d,"queued":%d,"classes":%s,"rowsPerRequest":%s}'):format(
-    table.concat(arrivals, ","), asked.span, load.queued() + held, json(latest_answers(asked.span)),
+    table.concat(arrivals, ","), asked.span, load.queued() + held, json.encode(latest_answers(asked.span)),
     rows.per_request or "null"
   )
 end

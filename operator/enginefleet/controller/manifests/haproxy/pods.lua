@@ -21,6 +21,15 @@ local RETIRED_SECONDS = 15
 
 local servers, retired, count = {}, {}, 0
 
+-- The pools for requests that name a release. Each has a key in the table `in_use`.
+pods.named_pools = {}
+for number = 1, 4 do pods.named_pools[number] = { name = "named" .. number, key = 1 + number, asked_at = 0 } end
+local has_new_pool = false
+
+function pods.assign(pool, release)
+  pool.release, pool.is_filled, has_new_pool = release, false, true
+end
+
 local function run(...)
   local socket = core.tcp()
   if not socket:connect("abns@commands-" .. os.getenv("POD_IP")) then return "" end -- HAProxy is stopping
@@ -50,6 +59,9 @@ local function wanted_servers(in_dns)
   end
   for address, group in pairs(current.pods) do
     if group.pool ~= "none" then want_in(group.pool, address, group) end
+    for _, pool in ipairs(pods.named_pools) do
+      if pool.release == group.release and current.releases[pool.release] then want_in(pool.name, address, group) end
+    end
     if group.pool == "main" and os.getenv("STATEFUL") then want("stream_sequences", address, group) end
     if address == current.sequence_pod then
       want("http_sequences", address, group)
@@ -101,11 +113,17 @@ end
 
 -- New servers come first, so that no request finds a backend empty.
 local function converge(in_dns)
-  local wanted = wanted_servers(in_dns)
+  local wanted, assigned = wanted_servers(in_dns), {}
+  for _, pool in ipairs(pods.named_pools) do assigned[pool] = pool.release end
   for key, entry in pairs(wanted) do
     local server, is_new = servers[key] or add(entry), not servers[key]
     if server then
       servers[key], server.group = server, entry.group
+      if entry.group ~= routes.unknown then
+        server.release = entry.group.release
+      elseif is_new and not routes.are_frozen then
+        server.release = routes.current.release_in_dns
+      end
       tune(server)
       if is_new then
         run("enable health " .. server.id, "enable agent " .. server.id)
@@ -123,6 +141,7 @@ local function converge(in_dns)
     end
     server.is_listed = is_listed
   end
+  for pool, release in pairs(assigned) do pool.is_filled = pool.release == release end
 end
 
 -- HAProxy refuses to delete a server that still has a request. Before its fix of July 2026, it overlooks a request that
@@ -199,7 +218,8 @@ local function follow()
     for _, server in pairs(servers) do server.rate, server.answered = server.answered, 0 end
     forget_retired()
   end
-  if has_changed or is_due then
+  if has_changed or is_due or has_new_pool then
+    has_new_pool = false
     converge(in_dns)
     close_idle_connections()
     aim_metrics()

@@ -11,10 +11,11 @@ local HOLD_SECONDS, QUEUE_SECONDS = tonumber(os.getenv("HOLD_SECONDS")), tonumbe
 local GRPC_SERVER_ERRORS = { ["2"] = true, ["13"] = true, ["14"] = true, ["15"] = true }
 local ALL, LARGE = "0", "1"
 
-local function in_use(key)
+function requests.in_use(key)
   local entry = core.proxies.in_use.stktable:lookup(key)
   return entry and entry.conn_cur or 0
 end
+local in_use = requests.in_use
 
 -- Holding
 
@@ -49,6 +50,11 @@ function requests.hold_until(is_over)
   waiting[wait] = nil
 end
 
+-- For a request that only a pod in the routes can answer. The kubelet gives a stopping pod no new routes.
+function requests.would_wait_in_vain()
+  return now() < (requests.overstayed_at or 0) + 1
+end
+
 core.register_action("hold", { "http-req" }, function(txn)
   local lane = txn:get_var("txn.lane")
   requests.hold_until(function() return txn.f:nbsrv(lane .. "_main") + txn.f:nbsrv(lane .. "_canary") > 0 end)
@@ -63,12 +69,12 @@ end)
 
 -- Overload
 
-local function shed(txn)
+function requests.refuse_as_busy(txn)
   requests.shed = requests.shed + 1
   txn:set_var("txn.refusal", "no pod could take the request in time")
 end
 
-core.register_action("shed", { "http-req" }, shed)
+core.register_action("shed", { "http-req" }, requests.refuse_as_busy)
 
 -- Large gRPC calls wait in Triton, so their wait is foretold: by how many there are, and how fast they have been
 -- answered since they came to be more than the pods work on at once.
@@ -86,7 +92,7 @@ end
 core.register_action("admit_large", { "http-req" }, function(txn)
   local ahead = in_use(LARGE) - backlog.room
   local is_known = backlog.seconds > (backlog.answered >= 1 and math.min(2, QUEUE_SECONDS) or QUEUE_SECONDS)
-  if is_known and ahead * backlog.seconds > QUEUE_SECONDS * backlog.answered then shed(txn) end
+  if is_known and ahead * backlog.seconds > QUEUE_SECONDS * backlog.answered then requests.refuse_as_busy(txn) end
 end)
 
 -- Counting
@@ -103,24 +109,25 @@ local function outcome_of(txn)
   return status < 400 and "ok" or "client_error"
 end
 
-core.register_fetches("record", function(txn)
+local function count(txn, server)
   requests.last_use = now()
-  local server = pods.by_name[txn.f:srv_name() or ""]
   if not server then -- it never left the queue
     if txn.f:status() == 503 then requests.shed = requests.shed + 1 end
-    return 0
+    return
   end
-  local group, outcome = server.group, outcome_of(txn)
+  local group, recent, outcome = server.group, server.group.recent, outcome_of(txn)
   server.answered = server.answered + 1
   backlog.answered = backlog.answered + (txn:get_var("txn.large") or 0)
   group.outcomes[outcome] = group.outcomes[outcome] + 1
-  if outcome ~= "client_error" then group.requests = group.requests + 1 end
-  if outcome == "server_error" then group.errors = group.errors + 1 end
-  if outcome ~= "ok" then return 1 end
+  if outcome ~= "client_error" then recent.requests = recent.requests + 1 end
+  if outcome == "server_error" then recent.errors = recent.errors + 1 end
+  if outcome ~= "ok" then return end
   -- `now` is another clock than `date`, which `began` came from, and the two drift apart.
   local seconds = not txn:get_var("txn.stream") and math.max(0, txn.f:date(0, "us") - txn:get_var("txn.began")) / 1e6
   load.note_answer(group, seconds, txn:get_var("txn.events"))
   if seconds then
+    local bucket = routes.bucket_of(seconds)
+    recent.buckets[bucket] = (recent.buckets[bucket] or 0) + 1
     group.seconds, group.timed = group.seconds + seconds, group.timed + 1
     for index, bound in ipairs(requests.BUCKETS) do
       if seconds <= bound then
@@ -129,7 +136,13 @@ core.register_fetches("record", function(txn)
       end
     end
   end
-  return 1
+end
+
+-- Counts an inference request. Returns the release that answered, since a second call to Lua would add latency.
+core.register_fetches("record", function(txn)
+  local server = pods.by_name[txn.f:srv_name() or ""]
+  if txn:get_var("txn.began") then count(txn, server) end
+  return server and server.release or ""
 end)
 
 -- Sleep

@@ -2,10 +2,20 @@
 
 local routes = { groups = {} }
 local FORGOTTEN_SECONDS = 300
+local BUCKETS_PER_DOUBLING = 8
 
 function routes.now()
   local time = core.now()
   return time.sec + time.usec / 1e6
+end
+
+-- The bucket of a latency in a histogram, as `Latencies` reads it.
+function routes.bucket_of(seconds)
+  return math.ceil(math.log(math.max(seconds * 1e6, 1), 2) * BUCKETS_PER_DOUBLING)
+end
+
+local function no_answers()
+  return { requests = 0, errors = 0, buckets = {} }
 end
 
 -- The pods of one release and GPU class. A group outlives the routes that name it, so that its counts go on.
@@ -14,16 +24,16 @@ local function group_of(release, class)
   routes.groups[key] = routes.groups[key] or {
     release = release:gsub("^%-$", ""), class = class:gsub("^%-$", ""), pool = "main", weight = 1, limit = 32,
     outcomes = { ok = 0, client_error = 0, server_error = 0 }, buckets = {}, seconds = 0, timed = 0,
-    requests = 0, errors = 0,
+    recent = no_answers(),
   }
   return routes.groups[key]
 end
 
 routes.unknown = group_of("-", "-")
-routes.current = { pods = {}, stateless = {} }
+routes.current = { pods = {}, stateless = {}, releases = {} }
 
 local function parse(text)
-  local parsed = { text = text, pods = {}, stateless = {}, named = { [routes.unknown] = true } }
+  local parsed = { text = text, pods = {}, stateless = {}, releases = {}, named = { [routes.unknown] = true } }
   for line in text:gmatch("[^\n]+") do
     local words = core.tokenize(line, " ", true)
     local kind, value = words[1], words[2]
@@ -32,6 +42,8 @@ local function parse(text)
       group.pool, group.weight, group.limit = words[4], tonumber(words[5]), tonumber(words[6])
       parsed.named[group] = true
       for index = 7, #words do parsed.pods[words[index]] = group end
+    elseif kind == "releases" then -- both a list and a set
+      for index = 2, #words do parsed.releases[index - 1], parsed.releases[words[index]] = words[index], true end
     elseif kind == "stateless" then
       parsed.stateless[value:gsub("%%(%x%x)", function(hex) return string.char(tonumber(hex, 16)) end)] = true
     elseif kind == "load" then
@@ -58,7 +70,7 @@ function routes.reload()
   routes.current = parse(text)
   for key, group in pairs(routes.groups) do
     -- A canary is judged by the requests since its share last changed.
-    if routes.current.canary ~= earlier.canary then group.requests, group.errors = 0, 0 end
+    if routes.current.canary ~= earlier.canary then group.recent = no_answers() end
     group.dropped_at = not routes.current.named[group] and (group.dropped_at or routes.now()) or nil
     if group.dropped_at and routes.now() > group.dropped_at + FORGOTTEN_SECONDS then routes.groups[key] = nil end
   end

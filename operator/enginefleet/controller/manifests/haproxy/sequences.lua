@@ -6,7 +6,7 @@
 -- The ID of a single request may be compressed, come after megabytes of JSON, or be a tensor that a Python model
 -- reads. All of those go to the sequence pod, which the operator names. A stream goes by the ID in its first message.
 
-local pods, requests, routes = require("pods"), require("requests"), require("routes")
+local pods, releases, requests, routes = require("pods"), require("releases"), require("requests"), require("routes")
 local now = routes.now
 
 -- The time in which every router learns of a change in the routes.
@@ -132,10 +132,12 @@ core.register_action("find_sequence", { "http-req" }, function(txn)
       server = sequence_pod(protocol .. "_sequences")
     end
     chosen = server and pods.is_up(server) and server
-    -- The kubelet gives a stopping pod no new routes, so this router would wait in vain.
-    return chosen or now() < (requests.overstayed_at or 0) + 1
+    return chosen or requests.would_wait_in_vain()
   end)
   if not chosen then return txn:set_var("txn.refusal", "the pod that keeps the state of this sequence is not ready") end
+  if (releases.asked_for(txn) or chosen.release) ~= chosen.release then
+    return txn:set_var("txn.conflict", "a pod of another release keeps the state of this sequence")
+  end
   txn:set_var("txn.backend", chosen.backend)
   txn:set_var("txn.pod", chosen.name)
 end)
