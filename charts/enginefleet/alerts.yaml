@@ -140,7 +140,7 @@ rules:
     summary: A pod is ready, yet a model in it fails every request.
     description: >-
       {{ $labels.namespace }}/{{ $labels.model }} answers only errors in the pod {{ $labels.pod }}.
-      Run `kubectl logs {{ $labels.pod }} -n {{ $labels.namespace }}`.
+      Run `enginefleet logs {{ $labels.model }} -n {{ $labels.namespace }} --serving`.
 
   - alert: RouterServerErrors
     expr: >-
@@ -151,7 +151,8 @@ rules:
     summary: The pods of one release and GPU class fail too many requests.
     description: >-
       {{ $labels.namespace }}/{{ $labels.model }} fails {{ $value | humanizePercentage }} of its requests
-      on {{ $labels.gpu_class }}, in release {{ $labels.release }}. Read those pods' logs.
+      on {{ $labels.gpu_class }}, in release {{ $labels.release }}.
+      Run `enginefleet logs {{ $labels.model }} -n {{ $labels.namespace }} --serving --release {{ $labels.release }}`.
 
   - alert: RouterSlowAnswers
     expr: >-

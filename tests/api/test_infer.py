@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 from enginefleet.api.interface import Interface
+from enginefleet.api.names import RELEASE_LABEL, ROLE_LABEL
+from enginefleet.controller.manifests.common import TOKENS_LABEL
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import INFERENCE_MODEL, NODE, POD, SERVICE
 from tests.api.tenants import put, run, tenant
@@ -67,8 +69,9 @@ def triton():
 def serve(kubeconfig, infer, listening, triton):
     kube = Kube(kubeconfig=str(kubeconfig))
 
-    def serve(name, interface, *, role="server", port=8000, ready=True, state="Ready", **spec):
-        metadata, labels = {"namespace": NAMESPACE, "name": name}, {"model": name, "role": role}
+    def serve(name, interface, *, role="server", port=8000, ready=True, state="Ready", pod=None, own=(), **spec):
+        metadata, labels = {"namespace": NAMESPACE, "name": name}, {"model": name, ROLE_LABEL: role}
+        pod_name = pod or f"{name}-{role}"
         condition = {"type": "Ready", "status": str(ready), "lastTransitionTime": "2026-01-01T00:00:00Z"}
         status = {
             "state": state,
@@ -83,8 +86,8 @@ def serve(kubeconfig, infer, listening, triton):
         container = {"name": "main", "image": "any", "ports": [{"name": "http", "containerPort": port}]}
         pod = {"nodeName": "forwarding", "containers": [container]}
         running = {"phase": "Running", "conditions": [condition]}
-        put(kube, POD.manifest(metadata | {"name": f"{name}-{role}", "labels": labels}, spec=pod, status=running))
-        listening[f"{name}-{role}", port] = triton.port
+        put(kube, POD.manifest(metadata | {"name": pod_name, "labels": labels | dict(own)}, spec=pod, status=running))
+        listening[pod_name, port] = triton.port
 
     return serve
 
@@ -157,6 +160,75 @@ def test_a_router_holds_the_request_while_the_model_wakes(serve, infer, triton):
     assert "pod routed-router" in result.stdout
     assert "the answer waits" in result.stderr
     assert "did not answer in 1 s. Raise --timeout" in infer("routed", "--timeout=1").stderr
+
+
+def test_a_router_is_asked_for_a_release_and_says_which_answered(serve, infer, triton, tmp_path):
+    serve("canary", TOKENS, role="router")
+    triton.headers = {"enginefleet-release": "new", "x-request-id": "7"}
+    report = json.loads(infer("canary", "--release=new", "-o", "json").stdout)
+    assert (report["release"], report["requestId"]) == ("new", "7")
+    assert "service/canary" in report["portForward"]
+    paste(report, triton, tmp_path)
+    assert [request.headers["enginefleet-release"] for request in triton.requests] == ["new"] * 3
+
+    assert "Release new, request ID 7." in infer("canary").stdout
+    assert "enginefleet-release" not in triton.requests[-1].headers
+    triton.next_replies = [Reply(500, b'{"error": "it broke"}', triton.headers)]
+    assert "release new answered 500: it broke" in infer("canary").stderr
+    triton.headers = {}
+    assert "not known to be from release new" in infer("canary", "--release=new").stderr
+    assert "must be a release's name" in infer("canary", "--release=a\nb: c").stderr
+
+
+def test_without_routers_a_release_is_chosen_by_its_pod(serve, infer):
+    for release in ("old", "new"):
+        serve("bare", TOKENS, pod=f"bare-{release}", own={RELEASE_LABEL: release})
+    for release in ("old", "new"):
+        report = json.loads(infer("bare", f"--release={release}", "-o", "json").stdout)
+        assert (report["release"], report["pod"]) == (release, f"bare-{release}")
+        assert report["portForward"].endswith(f" pod/bare-{release} 8000:8000")
+    assert "no ready pod of release other, only of: new, old" in infer("bare", "--release=other").stderr
+
+
+def test_a_token_is_sent_only_where_it_is_checked_and_never_printed(serve, infer, triton, tmp_path, monkeypatch):
+    serve("open", TOKENS, role="router")
+    serve("closed", TOKENS, role="router", own={TOKENS_LABEL: "required"}, access={"tokenSecretName": "callers"})
+    monkeypatch.delenv("ENGINEFLEET_TOKEN", raising=False)
+    assert "closed takes a token. Put your token in the variable ENGINEFLEET_TOKEN" in infer("closed").stderr
+
+    monkeypatch.setenv("ENGINEFLEET_TOKEN", token := "s3cret$(x)'")
+    told = infer("closed", "-o", "json")
+    paste(json.loads(told.stdout), triton, tmp_path)
+    assert [request.headers["Authorization"] for request in triton.requests] == [f"Bearer {token}"] * 3
+    triton.next_replies = [Reply(401)]
+    assert "does not accept the token. It must be in the Secret callers" in (refused := infer("closed")).stderr
+    assert "s3cret" not in told.output + refused.output + infer("closed").output
+    infer("open")
+    assert "Authorization" not in triton.requests[-1].headers
+
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        (file := tmp_path / "token").write_bytes("from-a-file\r\nthe-next-one\r\n".encode(encoding))
+        infer("closed", f"--token-file={file}")
+        assert triton.requests.pop().headers["Authorization"] == "Bearer from-a-file"
+    file.write_text("Bearer s3cret")
+    assert "holds no token" in (refused := infer("closed", f"--token-file={file}")).stderr
+    assert "s3cret" not in refused.output
+
+
+def test_a_chat_and_its_printed_calls_send_the_token_and_the_release(serve, infer, triton, tmp_path, monkeypatch):
+    chat = Interface(inputs=[], outputs=[], protocol="openai", chat=True).to_json()
+    serve("chat", chat, role="router", own={TOKENS_LABEL: "required"})
+    monkeypatch.setenv("ENGINEFLEET_TOKEN", "s3cret")
+    streamed = Reply(200, b'data: {"choices": [{"text": "Hi"}]}\n\ndata: [DONE]\n\n', {"enginefleet-release": "new"})
+    whole = Reply(200, b'{"choices": [{"message": {"content": "Hi"}}]}', {"Content-Type": "application/json"})
+    triton.next_replies = [streamed, whole, whole, streamed, streamed]
+    report = json.loads(infer("chat", "--release=new", "-o", "json").stdout)
+    paste(report, triton, tmp_path)
+    sent = [(request.headers["Authorization"], request.headers["enginefleet-release"]) for request in triton.requests]
+    assert sent == [("Bearer s3cret", "new")] * 3
+    assert report["release"] == "new"
+    told = infer("chat", "-m", "a", "-m", "b").stdout
+    assert (told.count("Release new."), "s3cret" in told) == (1, False)
 
 
 def test_each_way_to_get_no_answer_is_named(kubeconfig, serve, infer, triton, listening):

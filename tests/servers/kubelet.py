@@ -1,9 +1,13 @@
-"""A kubelet's port-forward, as the API server relays it: a WebSocket with a data and an error channel."""
+"""A kubelet's port-forward, as the API server relays it: a WebSocket with a data and an error channel.
+
+It also serves containers' logs.
+"""
 
 import asyncio
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 
 from aiohttp import web
 
@@ -13,8 +17,27 @@ _DATA, _ERROR = b"\0", b"\1"
 
 
 @contextmanager
-def kubelet(listening: dict[tuple[str, int], int]) -> Iterator[int]:
-    """`listening` maps a pod's name and port to a port on loopback. Gives the kubelet's own port."""
+def kubelet(listening: dict[tuple[str, int], int], logs: dict[str, list[str]] | None = None) -> Iterator[int]:
+    """Gives the kubelet's own port.
+
+    `listening` maps a pod's name and port to a port on loopback. `logs` has the lines of `POD/CONTAINER`, or of
+    `POD/CONTAINER/previous`, each after its time. A stream that follows a log is cut each second, as a proxy may.
+    """
+
+    async def log(request: web.Request) -> web.StreamResponse:
+        query, name = request.query, "{pod}/{container}".format(**request.match_info)
+        if (lines := (logs or {}).get(name + "/previous" * ("previous" in query))) is None:
+            return web.Response(status=400, text=f"container {name} is not available")
+        await (response := web.StreamResponse()).prepare(request)
+        at = max(len(lines) - int(query.get("tailLines", len(lines))), 0)
+        since = datetime.fromisoformat(query.get("sinceTime", "2000-01-01T00:00:00Z"))
+        for _ in range(10 if "follow" in query else 1):
+            new, at = lines[at:], len(lines)
+            for stamp, text in (line.split(" ", 1) for line in new):
+                if datetime.fromisoformat(stamp) >= since:
+                    await response.write(f"{f'{stamp} ' * ('timestamps' in query)}{text}\n".encode())
+            await asyncio.sleep(0.1 * ("follow" in query))
+        return response
 
     async def forward(request: web.Request) -> web.WebSocketResponse:
         socket = web.WebSocketResponse(protocols=["v4.channel.k8s.io"], max_msg_size=0)
@@ -41,6 +64,7 @@ def kubelet(listening: dict[tuple[str, int], int]) -> Iterator[int]:
 
     application = web.Application()
     application.router.add_get("/portForward/{namespace}/{pod}", forward)
+    application.router.add_get("/containerLogs/{namespace}/{pod}/{container}", log)
     loop, runner = asyncio.new_event_loop(), web.AppRunner(application, shutdown_timeout=0.1)
     loop.run_until_complete(runner.setup())
     tls = PrivateAuthority("127.0.0.1").server_context("127.0.0.1")

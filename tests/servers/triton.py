@@ -18,6 +18,8 @@ class EchoTriton(Server):
         super().__init__()
         self.received: list[dict[str, np.ndarray]] = []
         self.delay_seconds = 0.0
+        self.headers: dict[str, str] = {}
+        """What a router adds to each answer."""
 
     def answer(self, request: Request) -> Reply:
         time.sleep(self.delay_seconds)
@@ -39,4 +41,4 @@ class EchoTriton(Server):
             outputs.append({key: entry[key] for key in ("name", "datatype", "shape")} | content)
             payload += data if in_binary else b""
         header = json.dumps({"outputs": outputs}).encode()
-        return Reply(200, header + payload, {_HEADER: str(len(header)) if in_binary else None})
+        return Reply(200, header + payload, {_HEADER: str(len(header)) if in_binary else None} | self.headers)

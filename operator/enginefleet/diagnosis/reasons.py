@@ -319,7 +319,7 @@ class Reason(StrEnum):
         "PythonModelFailed",
         _PERMANENT,
         "A Python model of the repository does not compile, or raised an exception while it loaded. Fix it at the "
-        f"line shown; the pod's log has all that it printed. {_REFETCH}",
+        f"line shown; `enginefleet logs MODEL --serving` has all that it printed. {_REFETCH}",
     )
     MISSING_PYTHON_MODULE = (
         "MissingPythonModule",
@@ -340,9 +340,9 @@ class Reason(StrEnum):
         "ProbeFailed",
         _TRANSIENT,
         "The container did not answer a health probe in time, so it was restarted or kept out of its Service. Read "
-        "its own log for the cause (kubectl logs POD, with --previous after a restart). If it was only slow, give "
-        "it more CPU in resources; in a pod that you wrote, also check the probe's port and path, and let a "
-        "startupProbe outlast the model's load.",
+        "its own log for the cause (`enginefleet logs MODEL --serving`, or `kubectl logs POD --previous`). If it was "
+        "only slow, give it more CPU in resources; in a pod that you wrote, also check the probe's port and path, and "
+        "let a startupProbe outlast the model's load.",
     )
     PARALLELISM_MISMATCH = (
         "ParallelismMismatch",
@@ -493,8 +493,8 @@ class Reason(StrEnum):
         "KernelLaunchFailed",
         _TRANSIENT,
         "CUDA could not launch a kernel, usually after an earlier fault in that process. In a pod, Triton is "
-        "restarted automatically. If it recurs, read `kubectl logs --previous`, and look for Xid lines in the node's "
-        "dmesg.",
+        "restarted automatically. If it recurs, read `enginefleet logs MODEL --serving`, and look for Xid lines in "
+        "the node's dmesg.",
     )
     MEMORY_POOLS_UNSUPPORTED = (
         "MemoryPoolsUnsupported",

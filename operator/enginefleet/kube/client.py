@@ -6,7 +6,7 @@ import os
 import random
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from http import HTTPStatus
 from typing import Any, Self
@@ -187,6 +187,22 @@ class Kube:
         except urllib3.exceptions.HTTPError as error:
             raise ApiError(None, f"the API server's answer broke off: {error}") from error
         return content
+
+    def log(self, namespace: str, pod: str, query: Mapping[str, object]) -> Iterator[bytes]:
+        """Yields the lines of a container's log as they come. `query` is a PodLogOptions."""
+        response = self._request(
+            "get",
+            f"{POD.path(namespace, pod)}/log",
+            query_params=[(key, value) for key, value in query.items() if value is not None],
+            header_params={"Accept": "*/*"},
+            _request_timeout=(_TIMEOUT_SECONDS, None if query.get("follow") else _TIMEOUT_SECONDS),
+        )
+        try:
+            yield from response
+        except urllib3.exceptions.HTTPError as error:
+            raise ApiError(None, f"the API server's answer broke off: {error}") from error
+        finally:
+            response.close()
 
     @contextmanager
     def port_forward(self, namespace: str, pod: str, port: int) -> Iterator[socket.socket]:

@@ -1,5 +1,6 @@
 """`enginefleet infer`: sends one request through a port-forward, and shows how to send it from a program."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,12 @@ import click
 from enginefleet.cli.cluster import with_cluster
 from enginefleet.cli.output import output_option
 from enginefleet.kube.client import Kube
+
+
+def _release_name(_context: click.Context, _option: click.Parameter, name: str | None) -> str | None:
+    if name is not None and not re.fullmatch(r"[A-Za-z0-9_.-]{1,63}", name):
+        raise click.BadParameter("it must be a release's name, as `enginefleet history` lists them")
+    return name
 
 
 @click.command()
@@ -29,6 +36,16 @@ from enginefleet.kube.client import Kube
     help="A chat message. Repeat it for each turn. Without it, you are prompted.",
 )
 @click.option(
+    "--release",
+    callback=_release_name,
+    help="The release that must answer, such as a canary with no share of the requests.",
+)
+@click.option(
+    "--token-file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A file with your token, for a model that takes one. By default, the variable ENGINEFLEET_TOKEN has it.",
+)
+@click.option(
     "--timeout",
     type=click.IntRange(1, 86400),
     default=600,
@@ -44,6 +61,8 @@ def infer(
     input_file: Path | None,
     repository_model: str | None,
     messages: Sequence[str],
+    release: str | None,
+    token_file: Path | None,
     timeout: int,
     as_json: bool,
 ) -> None:
@@ -53,4 +72,5 @@ def infer(
     """
     from enginefleet.cli.infer.client import InferOptions, call_model
 
-    call_model(kube, namespace, name, InferOptions(input_file, repository_model, messages), timeout, as_json)
+    options = InferOptions(input_file, repository_model, messages, release, token_file)
+    call_model(kube, namespace, name, options, timeout, as_json)

@@ -1,5 +1,7 @@
-"""`enginefleet logs`: prints the full log of a build, from the node that ran it."""
+"""`enginefleet logs`: prints the full log of a build, from the node that ran it, or the logs of a model's pods."""
 
+import io
+from collections import deque
 from http import HTTPStatus
 from urllib.parse import urlencode
 
@@ -8,6 +10,9 @@ import click
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import ROLE_LABEL
 from enginefleet.cli.cluster import read_model, with_cluster
+from enginefleet.cli.output import echo_json, output_option
+from enginefleet.cli.pod_logs.containers import PodFilter
+from enginefleet.cli.pod_logs.printing import print_logs
 from enginefleet.controller.decide.status.build_logs import NoLogError, choose_log
 from enginefleet.controller.views import GpuNodeView, Role
 from enginefleet.kube.client import ApiError, Kube
@@ -20,24 +25,60 @@ RELAY = "https:enginefleet-logs:logs"
 
 @click.command()
 @click.argument("name", metavar="MODEL")
+@click.option("--serving", is_flag=True, help="Print the Triton pods' own logs, where a Python model's errors are.")
+@click.option("--router", is_flag=True, help="Print the routers' logs, which hold the access log.")
+@click.option("--release", help="With --serving, only the pods of this release.")
 @click.option(
-    "--node", help="The node whose log to print. By default one where the build failed, or else one that compiled it."
+    "--node",
+    help="Only this node's log. A build's is by default from a node where it failed, or else that compiled it.",
 )
 @click.option("--gpu-class", help="The GPU class whose log to print, as `enginefleet status` names it.")
+@click.option("--tail", type=click.IntRange(0, 2**31 - 1), help="Only this many lines from the end of each log.")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing, also for pods that start later.")
+@output_option
 @with_cluster
-def logs(kube: Kube, namespace: str, name: str, node: str | None, gpu_class: str | None) -> None:
-    """Print the full log of a model's latest build and verification."""
+def logs(
+    kube: Kube,
+    namespace: str,
+    name: str,
+    serving: bool,
+    router: bool,
+    release: str | None,
+    node: str | None,
+    gpu_class: str | None,
+    tail: int | None,
+    follow: bool,
+    as_json: bool,
+) -> None:
+    """Print the log of a model's latest build, or of its pods."""
+    if router and (serving or release or gpu_class):
+        raise click.UsageError("--router does not go with --serving, --release or --gpu-class")
+    if not (serving or router) and (release or follow):
+        raise click.UsageError("--release needs --serving" if release else "--follow needs --serving or --router")
     model = read_model(kube, namespace, name)
+    if serving or router:
+        wanted = PodFilter(Role.ROUTER if router else Role.SERVER, release, node, gpu_class)
+        print_logs(kube, model, wanted, tail=tail, follow=follow, as_json=as_json)
+        return
+    heading, log = _build_log(kube, model, node, gpu_class)
+    lines = deque(io.BytesIO(log), maxlen=tail)
+    if as_json:
+        texts = [{"text": line.decode(errors="replace").rstrip("\r\n")} for line in lines]
+        echo_json({"namespace": model.namespace, "model": name, "build": heading.removesuffix(":"), "lines": texts})
+    else:
+        click.echo(heading, err=True)
+        click.echo(b"".join(lines), nl=False)
+
+
+def _build_log(kube: Kube, model: InferenceModel, node: str | None, gpu_class: str | None) -> tuple[str, bytes]:
     try:
-        heading, log = _from_agent(kube, model, node, gpu_class)
+        return _from_agent(kube, model, node, gpu_class)
     except NoLogError as error:
         raise click.ClickException(str(error)) from error
     except ApiError as error:
         if error.status != HTTPStatus.FORBIDDEN:
             raise
-        heading, log = _from_operator(kube, model, node, gpu_class)
-    click.echo(heading, err=True)
-    click.echo(log, nl=False)
+        return _from_operator(kube, model, node, gpu_class)
 
 
 def _from_agent(kube: Kube, model: InferenceModel, node: str | None, gpu_class: str | None) -> tuple[str, bytes]:

@@ -3,25 +3,24 @@
 import json
 import shlex
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 from http.client import HTTPResponse
 
 import click
 
-from enginefleet.api.model import InferenceModel
 from enginefleet.api.schema import Json
+from enginefleet.cli.infer.connection import Connection, describe_origin
+from enginefleet.cli.infer.headers import PYTHON_TOKEN, CallHeaders
 from enginefleet.cli.output import echo_json
-
-Post = Callable[[str, bytes, dict[str, str]], AbstractContextManager[HTTPResponse]]
 
 _GREETING = "Hello! Who are you?"
 _MOST_TOKENS = 256
 _DATA, _END = b"data: ", b"[DONE]"
 
 
-def chat(model: InferenceModel, post: Post, messages: Sequence[str], report: Json, port: int, as_json: bool) -> None:
+def chat(connection: Connection, messages: Sequence[str], report: Json, as_json: bool) -> None:
     """Runs the chat. For a checkpoint without a chat template, each message is a separate completion."""
+    model, port = connection.model, connection.target.service_port
     has_template = bool(model.status.interface and model.status.interface.chat)
     path = "/v1/chat/completions" if has_template else "/v1/completions"
     is_typed = not (messages or as_json) and sys.stdin.isatty()
@@ -34,13 +33,17 @@ def chat(model: InferenceModel, post: Post, messages: Sequence[str], report: Jso
         click.echo("" if as_json else f"{model.name}: ", nl=False)
         body = json.dumps(request | {"max_tokens": _MOST_TOKENS, "stream": True}).encode()
         answer = ""
-        with post(path, body, {"Content-Type": "application/json"}) as response:
+        with connection.post(path, body, {"Content-Type": "application/json"}) as response:
             for piece in _pieces(response):
                 answer += piece
                 click.echo("" if as_json else piece, nl=False)
         click.echo(nl=not as_json)
+        origin = connection.origin(response)
+        if not as_json and origin["release"] != report.get("release"):  # a canary may take over in mid-chat
+            click.echo(describe_origin(origin))
+        report = report | origin
         history.append({"role": "assistant", "content": answer})
-    calls = _calls(model.name, f"http://localhost:{port}", path, has_template)
+    calls = _calls(model.name, f"http://localhost:{port}", path, has_template, connection.headers)
     if as_json:
         echo_json(report | calls | {"messages": history})
         return
@@ -70,17 +73,20 @@ def _pieces(response: HTTPResponse) -> Iterator[str]:
     raise click.ClickException("the answer broke off before its end")
 
 
-def _calls(name: str, host: str, path: str, has_template: bool) -> Json:
+def _calls(name: str, host: str, path: str, has_template: bool, headers: CallHeaders) -> Json:
     """Returns the same request as a curl command and as a Python program."""
     field, value = ("messages", [{"role": "user", "content": _GREETING}]) if has_template else ("prompt", _GREETING)
     body = shlex.quote(json.dumps({"model": name, field: value}))
     api, text = ("chat.completions", "message.content") if has_template else ("completions", "text")
+    key = PYTHON_TOKEN if headers.token else '"unused"'
+    more = f", default_headers={json.dumps(headers.for_release)}" if headers.release else ""
     python = [
+        *["import os"] * bool(headers.token),
         "from openai import OpenAI",
         "",
-        f'client = OpenAI(base_url="{host}/v1", api_key="unused")',
+        f'client = OpenAI(base_url="{host}/v1", api_key={key}{more})',
         f'answer = client.{api}.create(model="{name}", {field}={json.dumps(value)})',
         f"print(answer.choices[0].{text})",
     ]
-    curl = f"curl -sS --fail-with-body {host}{path} -H 'Content-Type: application/json' -d {body}"
+    curl = f"curl -sS --fail-with-body {host}{path}{headers.for_curl()} -H 'Content-Type: application/json' -d {body}"
     return {"curl": curl, "python": "\n".join(python)}

@@ -1,14 +1,10 @@
 """Sends one request to a pod behind a model's Service, and prints the answer."""
 
-import http.client
 import math
 import shlex
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
-from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import quote
 
@@ -20,7 +16,10 @@ from enginefleet.api.protocols import protocol_named
 from enginefleet.api.schema import Json
 from enginefleet.cli.cluster import read_model
 from enginefleet.cli.infer import protocol, snippets
-from enginefleet.cli.infer.chat import Post, chat
+from enginefleet.cli.infer.chat import chat
+from enginefleet.cli.infer.connection import Connection, describe_origin
+from enginefleet.cli.infer.headers import HOW_TO_GIVE_A_TOKEN, CallHeaders, read_token
+from enginefleet.cli.infer.target import ForwardTarget, find_target
 from enginefleet.cli.infer.tensors import (
     InputError,
     TensorData,
@@ -30,22 +29,10 @@ from enginefleet.cli.infer.tensors import (
     read_inputs,
 )
 from enginefleet.cli.output import echo_json
-from enginefleet.controller.views import Pod
 from enginefleet.formats import FORMATS
 from enginefleet.kube.client import Kube
-from enginefleet.kube.kinds import POD, SERVICE
 
-_PORT_NAME = "http"
 _VALUES_SHOWN = 4
-
-
-@dataclass(frozen=True)
-class ForwardTarget:
-    """The pod and port to which `kubectl port-forward service/NAME` would connect."""
-
-    service_port: int
-    pod: str
-    pod_port: int
 
 
 @dataclass(frozen=True)
@@ -55,11 +42,13 @@ class InferOptions:
     input_file: Path | None = None
     repository_model: str | None = None
     messages: Sequence[str] = ()
+    release: str | None = None
+    token_file: Path | None = None
 
 
 def call_model(kube: Kube, namespace: str, name: str, options: InferOptions, timeout: int, as_json: bool) -> None:
     model = read_model(kube, namespace, name)
-    target, interface = _find_target(kube, model), model.status.interface
+    target, interface = find_target(kube, model, options.release), model.status.interface
     if not (target and interface):
         ready = model.status.condition("Ready")
         detail = f"It is {model.status.state}: {ready.message}" if ready else "The operator has not seen it yet"
@@ -73,52 +62,32 @@ def call_model(kube: Kube, namespace: str, name: str, options: InferOptions, tim
         _repository_model_interface(interface, options.repository_model) if options.repository_model else interface
     )
     request = [] if is_chat else _request(model, interface, options.input_file)
+    headers = _headers(model, target, options)
     if not model.status.available_replicas:
         click.echo(f"No Triton pod is ready, so the answer waits for one to start, {timeout} s at most.", err=True)
-    post, service = partial(_post, kube, model, target, timeout), f"service/{model.short_name}"
+    connection = Connection(kube, model, target, headers, timeout)
     report: Json = {
         "namespace": namespace,
         "model": name,
         "pod": target.pod,
         "url": _url_of(model.status.url, options.repository_model),
-        "portForward": shlex.join(["kubectl", "port-forward", "-n", namespace, service, str(target.service_port)]),
+        "portForward": _port_forward(model, target, options.release),
     }
     if is_chat:
-        chat(model, post, options.messages, report, target.service_port, as_json)
+        chat(connection, options.messages, report, as_json)
         return
     began, called, address = time.monotonic(), interface.entry or name, f"localhost:{target.service_port}"
-    answer = _send(post, called, request, target.pod)
-    report |= {
+    answer, origin = _send(connection, called, request)
+    report |= origin | {
         "seconds": round(time.monotonic() - began, 4),
-        "curl": snippets.curl_call(address, called, request, interface.outputs),
-        "python": snippets.python_call(address, called, request, interface.outputs, timeout),
+        "curl": snippets.curl_call(address, called, request, interface.outputs, headers),
+        "python": snippets.python_call(address, called, request, interface.outputs, headers, timeout),
     }
     if as_json:
         outputs = [protocol.tensor_metadata(value) | {"data": _data(value)} for value in answer]
         echo_json(report | {"inputs": [*map(protocol.tensor_metadata, request)], "outputs": outputs})
     else:
         _show(report, request, answer)
-
-
-def _find_target(kube: Kube, model: InferenceModel) -> ForwardTarget | None:
-    if not (service := kube.get(SERVICE, model.namespace, model.short_name)):
-        return None
-    selector = ",".join(f"{key}={value}" for key, value in service["spec"].get("selector", {}).items())
-    return forward_target(service, list(kube.list(POD, model.namespace, label_selector=selector)) if selector else [])
-
-
-def forward_target(service: Json, pods: Sequence[Json]) -> ForwardTarget | None:
-    """Picks the newest ready pod, since `status.interface` describes the newest release."""
-    ready = (raw for raw in pods if (pod := Pod.parse(raw)).ready and pod.is_live)
-    for raw in sorted(ready, key=lambda raw: raw["metadata"]["creationTimestamp"], reverse=True):
-        named = {
-            port.get("name"): port["containerPort"] for c in raw["spec"]["containers"] for port in c.get("ports", [])
-        }
-        for port in (port for port in service["spec"].get("ports", []) if port.get("name") == _PORT_NAME):
-            target = port["targetPort"]
-            if number := named.get(target) if isinstance(target, str) else target:
-                return ForwardTarget(port["port"], raw["metadata"]["name"], number)
-    return None
 
 
 def _repository_model_interface(interface: Interface, name: str) -> Interface:
@@ -143,41 +112,35 @@ def _request(model: InferenceModel, interface: Interface, input_file: Path | Non
         raise click.ClickException(f"{input_file}: {error}" if input_file else str(error)) from error
 
 
-@contextmanager
-def _post(
-    kube: Kube,
-    model: InferenceModel,
-    target: ForwardTarget,
-    timeout: int,
-    path: str,
-    body: bytes,
-    headers: dict[str, str],
-) -> Iterator[http.client.HTTPResponse]:
-    try:
-        with kube.port_forward(model.namespace, target.pod, target.pod_port) as tunnel:
-            tunnel.settimeout(timeout)
-            connection = http.client.HTTPConnection(model.short_name, target.service_port)
-            connection.sock = tunnel
-            connection.request("POST", path, body, headers)
-            with connection.getresponse() as response:
-                if response.status != HTTPStatus.OK:
-                    detail = protocol.error_message(response.read())
-                    raise click.ClickException(f"pod {target.pod} answered {response.status}: {detail}")
-                yield response
-    except TimeoutError as error:
-        hint = f"Raise --timeout, or see `enginefleet explain {model.name} -n {model.namespace}`"
-        raise click.ClickException(f"pod {target.pod} did not answer in {timeout} s. {hint}") from error
-    except (OSError, http.client.HTTPException) as error:
-        raise click.ClickException(f"the connection to pod {target.pod} broke off: {error}") from error
-
-
-def _send(post: Post, called: str, request: Sequence[TensorData], pod: str) -> list[TensorData]:
-    with post(protocol.infer_path(called), *protocol.encode(request)) as response:
+def _send(connection: Connection, called: str, request: Sequence[TensorData]) -> tuple[list[TensorData], Json]:
+    """Returns the outputs, and where they came from."""
+    with connection.post(protocol.infer_path(called), *protocol.encode(request)) as response:
         body = response.read()
     try:
-        return protocol.decode(body, response.getheader(protocol.HEADER_LENGTH))
+        return protocol.decode(body, response.getheader(protocol.HEADER_LENGTH)), connection.origin(response)
     except (ValueError, KeyError, TypeError) as error:
-        raise click.ClickException(f"the answer of pod {pod} is not Triton's: {body[:80]!r}") from error
+        raise click.ClickException(
+            f"the answer of pod {connection.target.pod} is not Triton's: {body[:80]!r}"
+        ) from error
+
+
+def _headers(model: InferenceModel, target: ForwardTarget, options: InferOptions) -> CallHeaders:
+    """Leaves the token out unless a router checks it, since it may be another model's."""
+    token = None
+    if target.checks_tokens and not (token := read_token(options.token_file)):
+        raise click.ClickException(f"{model.name} takes a token. {HOW_TO_GIVE_A_TOKEN}")
+    return CallHeaders(options.release, token)
+
+
+def _port_forward(model: InferenceModel, target: ForwardTarget, release: str | None) -> str:
+    """Returns kubectl's command. With no router to read the header, only the choice of a pod chooses a release."""
+    is_pinned = release and not target.is_router
+    to = (
+        [f"pod/{target.pod}", f"{target.service_port}:{target.pod_port}"]
+        if is_pinned
+        else [f"service/{model.short_name}", str(target.service_port)]
+    )
+    return shlex.join(["kubectl", "port-forward", "-n", model.namespace, *to])
 
 
 def _data(value: TensorData) -> list[object]:
@@ -192,7 +155,8 @@ def _show(report: Json, request: Sequence[TensorData], answer: Sequence[TensorDa
         click.echo(f"\n{click.style(text, bold=True)}")
 
     subject = click.style(f"{report['namespace']}/{report['model']}", bold=True)
-    click.echo(f"{subject} answered in {report['seconds']:.2f} s, through a port-forward to pod {report['pod']}.\n")
+    click.echo(f"{subject} answered in {report['seconds']:.2f} s, through a port-forward to pod {report['pod']}.")
+    click.echo(f"{describe_origin(report)}\n")
     rows = [
         (label, value.name, value.datatype, str(value.shape), _first_values(value))
         for label, values in (("sent", request), ("got", answer))

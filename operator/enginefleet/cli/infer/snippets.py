@@ -8,6 +8,7 @@ import numpy as np
 
 from enginefleet.api.interface import Tensor
 from enginefleet.api.schema import Json
+from enginefleet.cli.infer.headers import CallHeaders
 from enginefleet.cli.infer.protocol import HEADER_LENGTH, infer_path, tensor_metadata
 from enginefleet.cli.infer.tensors import TensorData, is_float
 
@@ -21,9 +22,11 @@ def zeroed_inputs(values: Sequence[TensorData]) -> list[str]:
     return [value.name for value in values if not _is_written_out(value) and value.array.any()]
 
 
-def curl_call(address: str, model: str, values: Sequence[TensorData], outputs: Sequence[Tensor]) -> str:
+def curl_call(
+    address: str, model: str, values: Sequence[TensorData], outputs: Sequence[Tensor], headers: CallHeaders
+) -> str:
     request: Json = {"inputs": [tensor_metadata(value) | _content(value) for value in values]}
-    command = f"curl -sS --fail-with-body {shlex.quote(f'http://{address}{infer_path(model)}')}"
+    command = f"curl -sS --fail-with-body {shlex.quote(f'http://{address}{infer_path(model)}')}{headers.for_curl()}"
     if any(tensor.datatype in _NOT_IN_JSON for tensor in outputs):
         request["parameters"] = {"binary_data_output": True}
         command += " --output answer.bin"
@@ -36,7 +39,14 @@ def curl_call(address: str, model: str, values: Sequence[TensorData], outputs: S
     return f"{body} |\n{command} \\\n  -H '{HEADER_LENGTH}: {len(text)}' --data-binary @-"
 
 
-def python_call(address: str, model: str, values: Sequence[TensorData], outputs: Sequence[Tensor], seconds: int) -> str:
+def python_call(
+    address: str,
+    model: str,
+    values: Sequence[TensorData],
+    outputs: Sequence[Tensor],
+    headers: CallHeaders,
+    seconds: int,
+) -> str:
     is_bf16 = any(value.datatype == "BF16" for value in values)
     shown = (
         f"print(answer.as_numpy({_literal(tensor.name)}){'.shape' * (tensor.datatype != 'BYTES')})"
@@ -44,6 +54,7 @@ def python_call(address: str, model: str, values: Sequence[TensorData], outputs:
     )
     return "\n".join(
         [
+            *["import os"] * bool(headers.token),
             "import numpy as np",
             "import tritonclient.http as triton",
             *["from tritonclient.utils import triton_to_np_dtype"] * is_bf16,
@@ -54,7 +65,7 @@ def python_call(address: str, model: str, values: Sequence[TensorData], outputs:
             f"client = triton.InferenceServerClient({_literal(address)}, network_timeout={seconds})",
             f"answer = client.infer({_literal(model)}, [",
             *(f'    tensor({_literal(value.name)}, "{value.datatype}", {_array(value)}),' for value in values),
-            "])",
+            f"], headers={given})" if (given := headers.for_python()) else "])",
             *shown,
         ]
     )

@@ -1,5 +1,6 @@
 """`enginefleet logs`, as an administrator and as a tenant."""
 
+import json
 import threading
 from unittest.mock import Mock
 
@@ -91,6 +92,11 @@ class TestForATenant:
         result = relayed()
         assert result.stdout_bytes == (tmp_path / "l4-sm89").read_bytes()
         assert result.stderr.endswith(" on l, l4-sm89:\n")
+
+    def test_its_end_as_json(self, relayed):
+        document = json.loads(relayed("--tail=2", "--output=json").stdout)
+        assert [line["text"] for line in document["lines"]] == ["it went", "wrong \N{REPLACEMENT CHARACTER}"]
+        assert document["build"].endswith(" on l, l4-sm89")
 
     @pytest.mark.parametrize(
         ("flags", "changes", "words"),
