@@ -2721,6 +2721,127 @@ spec:
                 - request
                 - digest
                 type: object
+              releases:
+                description: The last ten releases, the newest first. `enginefleet history` prints them.
+                items:
+                  description: One release that the spec has asked for.
+                  properties:
+                    name:
+                      description: The release's name. A release that comes back is listed again under the same
+                        name.
+                      type: string
+                    time:
+                      format: date-time
+                      type: string
+                      description: When the spec asked for it. It is absent for a release from before enginefleet
+                        0.3.0, as is `storageUri`.
+                    storageUri:
+                      type: string
+                      description: Where its files came from, without a password or a query.
+                    digest:
+                      description: The digest of its files.
+                      type: string
+                    changes:
+                      description: How it differs from the release that served then, up to eight entries.
+                      items:
+                        type: string
+                      type: array
+                    outcome:
+                      description: '`Building`, `Held`, `RollingOut`, `Canary` or `Serving`, or how it ended: `Replaced`
+                        after it had served, `Failed` in its build or start, `RolledBack` when its pods failed,
+                        `Withdrawn` as a canary, or `Abandoned` for another edit.'
+                      enum:
+                      - Building
+                      - Held
+                      - RollingOut
+                      - Canary
+                      - Serving
+                      - Replaced
+                      - Failed
+                      - RolledBack
+                      - Withdrawn
+                      - Abandoned
+                      type: string
+                    reason:
+                      type: string
+                      description: The reason of the failure that ended or holds it.
+                    relativeError:
+                      type: number
+                      description: The largest error that verification measured, on any GPU class.
+                    requestsPerSecond:
+                      additionalProperties:
+                        type: number
+                      type: object
+                      description: The speed of one pod, for up to eight GPU classes.
+                    canaryDifference:
+                      type: number
+                      description: As a canary, the relative error of its answers against those of the release that
+                        served.
+                    onNodes:
+                      description: Whether a node has its files, so that going back to it needs no download.
+                      type: boolean
+                  required:
+                  - name
+                  - digest
+                  type: object
+                type: array
+              sourceCheck:
+                description: Present while `enginefleet rollback` asks whether an earlier release's source still
+                  has its files.
+                properties:
+                  request:
+                    description: The value of the annotation `enginefleet.dev/check-release` that this answers.
+                    type: string
+                  found:
+                    description: Whether the files are there, with their digest.
+                    type: boolean
+                  problem:
+                    properties:
+                      reason:
+                        description: The cause, in one word. docs/reference/reasons.md lists the reasons.
+                        type: string
+                      message:
+                        description: What happened.
+                        type: string
+                      remedy:
+                        description: What to do about it.
+                        type: string
+                      evidence:
+                        description: The log lines that show the cause.
+                        items:
+                          type: string
+                        type: array
+                      stage:
+                        enum:
+                        - Fetch
+                        - Check
+                        - Build
+                        - Verify
+                        - Load
+                        - Schedule
+                        - Scale
+                        type: string
+                        description: The step that failed.
+                      scope:
+                        description: 'What is at fault: the model, the model on this GPU class, one node, or one
+                          GPU.'
+                        enum:
+                        - Model
+                        - Class
+                        - Node
+                        - GPU
+                        type: string
+                      transient:
+                        description: Whether it is retried automatically.
+                        type: boolean
+                    required:
+                    - reason
+                    - message
+                    type: object
+                    description: Why they could not be fetched.
+                required:
+                - request
+                type: object
               history:
                 description: The operator's own record, from which it restores the last good release. Not for programs
                   to read.
@@ -6466,6 +6587,31 @@ spec:
                       - digest
                       type: object
                     description: By revision, the pins that `status.source` has replaced, to which an edit may return.
+                    type: object
+                  releaseSpecs:
+                    additionalProperties:
+                      description: What it takes to go back to a release.
+                      properties:
+                        spec:
+                          description: The fields of the spec that made the release, without their defaults.
+                          type: object
+                          x-kubernetes-preserve-unknown-fields: true
+                        revisions:
+                          description: The revision of each of its runtimes.
+                          items:
+                            type: string
+                          type: array
+                        sources:
+                          additionalProperties:
+                            type: string
+                          description: The keys under which nodes cache its `model` and its `samples`.
+                          type: object
+                      required:
+                      - spec
+                      - revisions
+                      - sources
+                      type: object
+                    description: By name, what it takes to go back to the good ones of `status.releases`.
                     type: object
                   failedFetch:
                     description: A download that is not tried again until something changes.

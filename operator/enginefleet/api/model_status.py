@@ -11,6 +11,7 @@ from enginefleet.api.difference import CanaryDifference
 from enginefleet.api.interface import Interface, Measurements
 from enginefleet.api.names import DEFAULT_GPU_RESOURCE, fingerprint, revision_stem
 from enginefleet.api.problem import Problem
+from enginefleet.api.releases import ReleaseRecord, ReleaseSpec, SourceCheck
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Schema
@@ -308,6 +309,8 @@ class History(Schema):
     """The good revision before the last, which nodes keep on disk for a quick rollback."""
     earlier_sources: dict[str, PinnedSource] = {}
     """By revision, the pins that `status.source` has replaced, to which an edit may return."""
+    release_specs: dict[str, ReleaseSpec] = {}
+    """By name, what it takes to go back to the good ones of `status.releases`."""
     failed_fetch: FailedAttempt | None = None
     """A download that is not tried again until something changes."""
     failed_rollout: FailedAttempt | None = None
@@ -479,6 +482,10 @@ class ModelStatus(Schema):
     """What clients lose, present while the target revision refuses requests or lacks outputs that the last one had."""
     source: PinnedSource | None = None
     """The bytes that `storageUri` resolved to."""
+    releases: list[ReleaseRecord] = []
+    """The last ten releases, the newest first. `enginefleet history` prints them."""
+    source_check: SourceCheck | None = None
+    """Present while `enginefleet rollback` asks whether an earlier release's source still has its files."""
     history: History = History()
     """The operator's own record, from which it restores the last good release. Not for programs to read."""
 

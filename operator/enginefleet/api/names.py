@@ -32,6 +32,8 @@ RETRY_ANNOTATION = f"{GROUP}/retry"
 REFETCH_ANNOTATION = f"{GROUP}/refetch"
 REBUILD_ANNOTATION = f"{GROUP}/rebuild"
 APPROVE_ANNOTATION = f"{GROUP}/approve-interface-change"
+CHECK_RELEASE_ANNOTATION = f"{GROUP}/check-release"  # `RELEASE.NONCE`, while `enginefleet rollback` awaits its files
+ROLLBACK_DIGEST_ANNOTATION = f"{GROUP}/rollback-digest"  # ties a `digest` that a rollback set to its `storageUri`
 ROTATE_ANNOTATION = f"{GROUP}/rotate-tokens"
 
 SHARING_GATE = f"{GROUP}/sharing"  # holds a pod back from the scheduler until it has a preferred node

@@ -29,6 +29,7 @@ _REASONS = {
         Reason.SOURCE_FORBIDDEN,
         Reason.SOURCE_NOT_FOUND,
         Reason.SOURCE_UNAUTHORIZED,
+        Reason.STALE_DIGEST,
         Reason.TOKEN_LIMIT_EXCEEDED,
         Reason.TRITON_CONFIG_MISMATCH,
         Reason.UNPINNED_FILES,

@@ -9,11 +9,14 @@ from enginefleet.cli.commands.daemons import agent, operator
 from enginefleet.cli.commands.diagnose import diagnose
 from enginefleet.cli.commands.doctor import doctor
 from enginefleet.cli.commands.explain import explain
+from enginefleet.cli.commands.history import history
 from enginefleet.cli.commands.importing import import_
 from enginefleet.cli.commands.infer import infer
 from enginefleet.cli.commands.logs import logs
 from enginefleet.cli.commands.plan import plan
 from enginefleet.cli.commands.prepare import prepare
+from enginefleet.cli.commands.promote import promote
+from enginefleet.cli.commands.rollback import rollback
 from enginefleet.cli.commands.status import status
 from enginefleet.cli.commands.validate import validate
 
@@ -36,6 +39,9 @@ for command in (
     infer,
     explain,
     logs,
+    history,
+    promote,
+    rollback,
     diagnose,
     cleanup,
     operator,

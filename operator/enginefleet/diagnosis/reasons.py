@@ -441,6 +441,12 @@ class Reason(StrEnum):
         "sha256 covers only the ONNX file, and this model keeps its weights in other files. Remove sha256, and set "
         "digest to the value in the message.",
     )
+    STALE_DIGEST = (
+        "StaleDigest",
+        _PERMANENT,
+        "A rollback pinned the earlier files by their digest, which would keep the new ones out. Remove the field: "
+        """kubectl patch imodel/NAME --type=merge -p '{"spec":{"digest":null}}'.""",
+    )
     UNSAFE_PATH = (
         "UnsafePath",
         _PERMANENT,

@@ -91,6 +91,7 @@ class Index:
         key, history = ModelKey(model.namespace, model.short_name), model.status.history
         known = [part.revision.name for release in history.releases for part in release.parts]
         known.append(model.status.target_revision or "")
+        known += [name for spec in history.release_specs.values() for name in spec.revisions if name in self._assigned]
         held = {name: {node for node, assigned in self._assigned.get(name, {}).items() if assigned} for name in known}
         # A node that waits for a peer has no assignment yet, so only the last plan knows that it was chosen.
         if plan := self.plans.get(key):

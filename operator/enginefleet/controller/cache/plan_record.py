@@ -66,9 +66,9 @@ class PlanRecord:
     def of(cls, plan: ModelPlan) -> Self:
         placements, status = plan.placements, plan.status
         held: dict[str, set[str]] = {}
-        for placement in placements:
+        for placement in (*placements, *plan.standby):
             held.setdefault(placement.release.revision.name, set()).update(placement.nodes)
-        is_spreading = any(placement.working_nodes for placement in placements)
+        is_spreading = any(placement.working_nodes for placement in (*placements, *plan.standby))
         is_healthy = status.state in (ModelState.READY, ModelState.SLEEPING)
         is_rolling_out = phase_of(status.history).is_rolling_out
         return cls(

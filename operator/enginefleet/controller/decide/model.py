@@ -15,10 +15,12 @@ from enginefleet.controller.decide.context import PlanContext
 from enginefleet.controller.decide.objects import desired
 from enginefleet.controller.decide.objects.fetching import plan_fetch
 from enginefleet.controller.decide.objects.resource_requests import with_requests
+from enginefleet.controller.decide.objects.source_check import plan_source_check
 from enginefleet.controller.decide.placement.node_requirements import node_requirements, stranded_pods
 from enginefleet.controller.decide.placement.parts import place_parts
 from enginefleet.controller.decide.placement.placeholders import plan_placeholders
 from enginefleet.controller.decide.placement.state import Placement
+from enginefleet.controller.decide.releases.standby import plan_standby
 from enginefleet.controller.decide.rollout import canary
 from enginefleet.controller.decide.rollout.making_room.idle_models import room_from_idle_models
 from enginefleet.controller.decide.rollout.making_room.plan import PodPlan
@@ -55,6 +57,8 @@ class ModelPlan:
     wanted_replicas: int
     placements: Sequence[Placement]
     """The target's placement first, and then those of the releases that serve or may have to again."""
+    standby: Sequence[Placement]
+    """The previous release, while it is being copied to further nodes."""
     requirements: Mapping[str, NodeRequirements]
     """What each node of a placement must hold, by node name."""
     revisions: frozenset[str]
@@ -124,10 +128,11 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         rollout.target, history, workload, snapshot, scaling.too_slow, scaling.wanted_instance_types
     )
     source = plan_fetch(source, target, placements, snapshot, context)
+    check = plan_source_check(placements, snapshot, context)
     policies = desired.for_access(history, traffic, workload, snapshot)
     objects = [
         *policies,  # before any pod
-        *source.pods,
+        *{pod.key: pod for pod in (check.pod, *source.pods) if pod}.values(),
         *desired.for_revisions(placements, snapshot, context),
         *desired.for_claims(placements, steering.preferred_gpus, snapshot),
         *desired.for_traffic(history, traffic, workload, snapshot),
@@ -141,16 +146,19 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     )
     status, failures = summarise(decisions)
     sleeper = as_sleeper(history, routers, workload)
-    revisions = [*(part.release.revision.name for part in placements), history.previous_revision]
+    standby = plan_standby(model.replace(status=status), placements, workload, snapshot)
     return ModelPlan(
         model=model,
-        status=with_tokens(status, snapshot.tokens),
+        status=with_tokens(status.replace(source_check=check.status), snapshot.tokens),
         tokens=snapshot.tokens,
         failures=failures,
         wanted_replicas=workload.wanted_replicas,
         placements=placements,
-        requirements=node_requirements(placements, source, steering.shares, workload, snapshot.tokens),
-        revisions=frozenset(filter(None, revisions)),
+        standby=standby.placements,
+        requirements=node_requirements(
+            placements, standby.placements, source, steering.shares, workload, snapshot.tokens
+        ),
+        revisions=frozenset([*(part.release.revision.name for part in placements), *standby.revisions]),
         objects=objects,
         pod_plan=pod_plan,
         spread=spread,

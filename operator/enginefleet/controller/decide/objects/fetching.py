@@ -39,7 +39,7 @@ def plan_fetch(
     if model.spec.suspend:
         return source
     parts = _lacking(source, source.current, placements, snapshot) if source.current else source.pins.missing(model)
-    download = FetchTarget(parts, source.pins.model, source.pins.samples.digest if source.pins.samples else None)
+    download = source.download_of(parts)
     settings = settings_hash(model, download, snapshot.settings)
     # Scaling is no reason to download a broken file again.
     attempt = fingerprint([model.spec.replace(replicas=0).without_defaults(), source_pod_name(model), settings])
@@ -60,7 +60,7 @@ def plan_fetch(
             source = replace(source, problem=failure)
             if not failure.transient:
                 return replace(source, stalled=FailedAttempt(attempt=attempt, problem=failure))
-    wanted = _pod(download, snapshot, context)
+    wanted = build_source_pod(download, snapshot, context)
     return replace(source, pods=(wanted,) if wanted else ())
 
 
@@ -85,7 +85,7 @@ def _lacking(
     return frozenset(parts)
 
 
-def _pod(download: FetchTarget, snapshot: ModelSnapshot, context: PlanContext) -> Desired | None:
+def build_source_pod(download: FetchTarget, snapshot: ModelSnapshot, context: PlanContext) -> Desired | None:
     """Builds the source pod, or returns None until the namespace's limits and quotas are known."""
     model = snapshot.model
     resources = model.spec.source_resources or snapshot.settings.source.resources

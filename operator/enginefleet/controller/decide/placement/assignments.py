@@ -198,10 +198,8 @@ def _order_class(
         for node, peers in _match_peers(placement, copiers, offers).items():
             orders[node] = compact(EngineOrder(gpu_class=gpu_class, peers=peers))
     else:
-        key = placement.release.revision.engine_key(model.namespace, gpu_class)
-        orders[_elect_builder(placement, unready, key, _with_plans(placement, placements, gpu_class)).node] = (
-            EngineOrder(gpu_class=gpu_class, compile=True)
-        )
+        builder = _elect_builder(placement, unready, model.namespace, _with_plans(placement, placements, gpu_class))
+        orders[builder.node] = EngineOrder(gpu_class=gpu_class, compile=True)
     return orders
 
 
@@ -250,14 +248,15 @@ def _with_plans(placement: Placement, placements: Sequence[Placement], gpu_class
 
 
 def _elect_builder(
-    placement: Placement, candidates: Sequence[NodeEngine], engine_key: str, with_plans: Collection[str]
+    placement: Placement, candidates: Sequence[NodeEngine], namespace: str, with_plans: Collection[str]
 ) -> NodeEngine:
-    """Chooses the one node that compiles the engine for its GPU class."""
-    revision = placement.release.revision.name
+    """Chooses the one node that compiles the engine for its GPU class. After a rollback, one may still have it."""
+    revision = placement.release.revision
+    engine_key, sources = revision.engine_key(namespace, candidates[0].gpu_class), revision.source_digests(namespace)
 
     def rank(engine: NodeEngine) -> tuple[object, ...]:
         eligible = placement.nodes[engine.node]
-        elected = eligible.gpu_node.order(revision, engine.gpu_class).compile
+        elected = eligible.gpu_node.order(revision.name, engine.gpu_class).compile
         return (
             not eligible.agent_is_up,
             not engine.is_doomed,  # the model's own fault would only repeat on the next node
@@ -265,7 +264,9 @@ def _elect_builder(
             _is_blocked(placement, engine),
             not _attempts(engine),
             not elected,
+            revision.name not in eligible.agent.interfaces,
             engine.node not in with_plans,
+            any(key not in eligible.agent.sources for key in sources),
             fingerprint([engine_key, engine.node]),  # two revisions that share an engine then share its builder
         )
 

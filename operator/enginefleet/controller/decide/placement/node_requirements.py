@@ -17,12 +17,13 @@ from enginefleet.controller.views import Pod
 
 def node_requirements(
     placements: Sequence[Placement],
+    standby: Sequence[Placement],
     source: SourceState,
     shares: Mapping[str, Sequence[Share]],
     workload: Workload,
     tokens: Tokens,
 ) -> dict[str, NodeRequirements]:
-    """Returns the requirements by node. The first placement is the newest release's."""
+    """Returns the requirements by node. The first placement is the newest release's, and `standby` gets no labels."""
     model = workload.model
     inputs = AssignmentInputs(
         tokens=tokens,
@@ -31,12 +32,13 @@ def node_requirements(
         urgent=len(workload.available) < workload.replicas,
         recheck={pod.node: pod.metadata.uid for pod in workload.placed if pod.complaints},
     )
-    assignments: dict[str, dict[str, Assignment]] = {name: {} for placement in placements for name in placement.nodes}
+    everything = [*placements, *standby]
+    assignments: dict[str, dict[str, Assignment]] = {name: {} for placement in everything for name in placement.nodes}
     ready: dict[str, set[str]] = {name: set() for name in assignments}
-    for placement in placements:
-        others, revision = [other for other in placements if other is not placement], placement.release.revision
+    for placement in everything:
+        others, revision = [other for other in everything if other is not placement], placement.release.revision
         is_first = placement is placements[0] or "" != placement.release.part_of == placements[0].release.part_of
-        for node in placement.ready_nodes:
+        for node in placement.ready_nodes if placement in placements else ():
             ready[node.name].add(revision.name)
         for name, assignment in assign(model, placement, others, inputs).items():
             agent = placement.nodes[name].agent

@@ -1,7 +1,7 @@
 """Compares a pin with what a spec asks for."""
 
 from enginefleet.api.model import InferenceModel, ModelSpec
-from enginefleet.api.names import fingerprint
+from enginefleet.api.names import ROLLBACK_DIGEST_ANNOTATION, fingerprint
 from enginefleet.api.source.fetch import PinnedSource, PinOrigin
 
 
@@ -17,6 +17,22 @@ def model_origin(model: InferenceModel) -> PinOrigin:
 
 def samples_origin(model: InferenceModel, uri: str) -> PinOrigin:
     return PinOrigin(uri=fingerprint(uri), refetch=model.refetch_token)
+
+
+def rollback_digest_mark(model: InferenceModel) -> str:
+    """Returns the annotation's value for a `digest` that a rollback sets: its start, and a hash of its origin."""
+    return f"{(model.spec.digest or '')[:12]}-for-{fingerprint([model.spec.storage_uri, model.refetch_token], 8)}"
+
+
+def has_rollback_digest(model: InferenceModel) -> bool:
+    mark = model.metadata.annotations.get(ROLLBACK_DIGEST_ANNOTATION, "")
+    return bool(model.spec.digest) and mark.partition("-")[0] == rollback_digest_mark(model).partition("-")[0]
+
+
+def has_stale_digest(model: InferenceModel) -> bool:
+    """Whether a rollback's `digest` has outlasted its URI. Most tools leave a field alone that they did not write."""
+    mark = model.metadata.annotations.get(ROLLBACK_DIGEST_ANNOTATION)
+    return has_rollback_digest(model) and mark != rollback_digest_mark(model)
 
 
 def checksums_match(spec: ModelSpec, pinned: PinnedSource) -> bool:

@@ -70,9 +70,10 @@ def recall_pins(model: InferenceModel) -> Pins:
     if not (uri := model.spec.validation.samples_uri):
         return Pins(chosen, None)
     wanted = samples_origin(model, uri)
+    named = [pin for pin in earlier.values() if checksums_identify(model.spec, pin)]
     usable = [
         (pin, pin.samples)
-        for pin in filter(None, [chosen, *in_use])
+        for pin in filter(None, [chosen, *in_use, *named])
         if pin.samples and pin.samples.origin.uri == wanted.uri
         if pin.samples.digest or (chosen and chosen.digest == pin.digest)
     ]
@@ -95,10 +96,11 @@ def _candidates(
 
 
 def earlier_pins(model: InferenceModel, pinned: PinnedSource | None) -> dict[str, PinnedSource]:
-    """Returns the pins to remember once the status shows `pinned`, by revision: those whose files nodes keep."""
+    """Returns the pins to remember once the status shows `pinned`, by revision: those of the listed releases."""
     history, replaced = model.status.history, model.status.source and with_origin(model.status.source, model)
     revisions = [release.revision for release in history.releases]
     kept = {history.previous_revision, *(revision.name for revision in revisions)}
+    kept.update(name for spec in history.release_specs.values() for name in spec.revisions)
     pins = {name: pin for name, pin in history.earlier_sources.items() if name in kept}
     if replaced and replaced != pinned:
         files = (replaced.digest, replaced.samples_digest)

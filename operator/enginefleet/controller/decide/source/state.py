@@ -10,10 +10,10 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import FailedAttempt, FailureInfo
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.source.fetch import FetchProgress, FetchResult, PinnedSource, SourcePart
-from enginefleet.controller.decide.source.origins import model_origin
+from enginefleet.controller.decide.source.origins import has_stale_digest, model_origin
 from enginefleet.controller.decide.source.pins import Pins, earlier_pins, recall_pins, with_origin
 from enginefleet.controller.manifests.common import Desired
-from enginefleet.controller.manifests.source_pod import source_pod_name
+from enginefleet.controller.manifests.source_pod import FetchTarget, source_pod_name
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Pod, Role
 from enginefleet.diagnosis import Reason
@@ -48,6 +48,9 @@ class SourceState:
     @property
     def offers(self) -> list[Offer]:
         return [offer for offer in (self.supplied or {}).values() if offer]
+
+    def download_of(self, parts: frozenset[SourcePart]) -> FetchTarget:
+        return FetchTarget(parts, self.pins.model, self.pins.samples.digest if self.pins.samples else None)
 
 
 def observe_source(snapshot: ModelSnapshot) -> SourceState:
@@ -85,7 +88,11 @@ def _result(pod: Pod) -> FetchResult | None:
 
 
 def _refusal(model: InferenceModel, pinned: PinnedSource | None) -> FailureInfo | None:
-    """Refuses a `sha256` that leaves files unpinned. Files already pinned for it keep serving, with only a warning."""
+    """Refuses a checksum that would not pin what its author means."""
+    if has_stale_digest(model):
+        stale = "the spec asks for other files, but still has the digest that `enginefleet rollback` set"
+        return FailureInfo(**dict(Problem.of(Reason.STALE_DIGEST, stale, Stage.FETCH, Scope.MODEL)))
+    # Files that are already pinned for a `sha256` that leaves some unpinned keep serving, with only a warning.
     if not pinned or (pinned.origin and pinned.origin.checksums == model_origin(model).checksums):
         return None
     message = FORMATS[model.spec.model_format.name].unpinned_files(model.spec, pinned.own_digest)

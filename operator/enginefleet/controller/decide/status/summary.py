@@ -16,6 +16,7 @@ from enginefleet.controller.decide.rollout.canary import canary_status
 from enginefleet.controller.decide.status.capacity import capacity_status, hpa_conflict, invalid_price, missed_target
 from enginefleet.controller.decide.status.decisions import Decisions
 from enginefleet.controller.decide.status.failures import current_failures
+from enginefleet.controller.decide.status.releases import release_list
 from enginefleet.controller.decide.status.sharing import shared_gpus, too_little_memory, with_sharing_advice
 from enginefleet.controller.decide.status.state import NEEDS_A_PERSON, StateSummary, derive_state
 from enginefleet.controller.decide.status.wait import current_wait, time_wait
@@ -49,6 +50,7 @@ def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
     serving = history.deployed if is_established else history.outgoing or history.last_good
     interface = (rollout.deployed and rollout.deployed.interface) or model.status.interface
     warnings = _warnings(decisions) + recent_crashes(workload.live, workload.context)
+    releases, specs = release_list(decisions, classes, failures[0] if failures and summary.stalled else None)
     status = ModelStatus(
         state=ModelState.SUSPENDED if model.spec.suspend else summary.state,
         url=_url(model, interface, has_tls=TLS_LABEL in door.checks),
@@ -77,7 +79,9 @@ def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
         interface=interface,
         interface_change=rollout.interface_change,
         source=decisions.source.pinned,
+        releases=releases,
         history=history.replace(
+            release_specs=specs,
             failed_fetch=decisions.source.stalled,
             earlier_sources=decisions.source.earlier,
             closing_since=door.closing_since,

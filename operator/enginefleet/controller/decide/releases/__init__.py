@@ -1,0 +1,1 @@
+"""Lists a model's releases, and keeps the way back to them open."""
