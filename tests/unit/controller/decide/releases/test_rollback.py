@@ -13,7 +13,7 @@ from enginefleet.controller.decide.releases.specs import RELEASE_FIELDS
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.api import merged
 from tests.unit.controller.toy.origin import digest_of
-from tests.unit.controller.world import A100, L4, TWO_RUNTIMES, V100, alike
+from tests.unit.controller.world import A100, L4, TWO_RUNTIMES, V100
 
 V1, V2 = "https://models.test/v1.onnx", "https://models.test/v2.onnx"
 LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
@@ -73,16 +73,19 @@ def test_the_samples_come_back_with_their_release(cluster):
     goes_back_for_free(cluster, first)
 
 
-@pytest.mark.parametrize("newcomer", ["a", "z", "n0005"])
-def test_a_node_that_joins_at_the_last_moment_copies_the_engine(make_cluster, newcomer):
-    cluster = make_cluster(alike(2))
+def add_nodes(cluster, count):
+    for number in range(count):
+        cluster.add_node(f"late-{number}", [A100])
+    cluster.serve(replicas=2 + count)
+
+
+def test_nodes_that_joined_since_copy_the_engine(cluster):
     first = cluster.ship("v1", replicas=2)
     cluster.ship("v2")
     cluster.origin.remove(V1)
-    cluster.add_node(newcomer, [A100])
-    cluster.serve(replicas=3)
+    add_nodes(cluster, 12)
     goes_back_for_free(cluster, first)
-    assert newcomer in {pod["spec"]["nodeName"] for pod in cluster.pods()}
+    assert len(cluster.serving()) == 14
 
 
 @pytest.mark.parametrize("spare_nodes", [0, 2])
@@ -161,10 +164,10 @@ def test_after_an_edit_that_never_served_it_goes_to_the_release_that_serves(clus
 def test_an_older_release_comes_from_a_nodes_cache(cluster):
     first, _, _ = cluster.ship("v1"), cluster.ship("v2"), cluster.ship("v3")
     cluster.origin.remove(V1)
-    cluster.add_node("a", [A100])
-    cluster.run(20)
+    add_nodes(cluster, 12)
     cluster.command("rollback", "--to", first)
     assert cluster.settled() == first
+    assert cluster.events("SourceNotFound") == []
 
 
 def test_an_older_release_is_downloaded_once(cluster):
