@@ -2820,6 +2820,7 @@ spec:
                         - Load
                         - Schedule
                         - Scale
+                        - Access
                         type: string
                         description: The step that failed.
                       scope:
