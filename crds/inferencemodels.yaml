@@ -6957,8 +6957,8 @@ spec:
                   closingSince:
                     format: date-time
                     type: string
-                    description: When tokens or TLS were turned on for a model that serves, until its Service leads
-                      only to routers with them.
+                    description: When tokens or TLS were turned on for a model that serves, until its Service and
+                      policies have followed.
                   settings:
                     description: The settings in force, which stay as they are while the model is suspended.
                     properties:

@@ -205,11 +205,11 @@ def test_a_policy_that_requires_a_label_names_pod_labels(team):
     assert team.problems("podLabels: {team: a}") == {}
 
 
-def test_a_refused_router_stops_only_an_autoscaled_model(team):
+def test_a_refused_router_stops_only_a_model_that_needs_it(team):
     team.policy("object.metadata.?labels[?'enginefleet.dev/role'].orValue('router') != 'router'", "no proxies")
     assert team.problems() == {}
-    line = error_line(team.validate(model("autoscaling: {maxReplicas: 3, targetLatencyMs: 100}")))
-    assert "the cluster refuses the router pod" in line
+    for spec in ("autoscaling: {maxReplicas: 3, targetLatencyMs: 100}", "access: {tokenSecretName: tokens}"):
+        assert "the cluster refuses the router pod" in error_line(team.validate(model(spec)))
 
 
 def test_an_assumed_image_is_no_fault_of_the_manifest(team):

@@ -332,7 +332,7 @@ class History(Schema):
     move: Move | None = None
     """The last move of a pod to another shared GPU. No other begins while it is remembered."""
     closing_since: datetime | None = None
-    """When tokens or TLS were turned on for a model that serves, until its Service leads only to routers with them."""
+    """When tokens or TLS were turned on for a model that serves, until its Service and policies have followed."""
     settings: LiveSettings | None = None
     """The settings in force, which stay as they are while the model is suspended."""
     rotation: str = ""

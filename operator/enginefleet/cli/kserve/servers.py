@@ -32,7 +32,7 @@ _DTYPES = {"half": "float16", "float": "float32", **{name: name for name in ("fl
 _ADVICE = {
     r"(\w+_)?port|host|allow_(http|grpc|metrics)": "the ports are fixed",
     "model_control_mode|load_model|repository_poll_secs": "every model is loaded, and a change is a rollout",
-    "api_key": "no key is checked. Limit the callers with access.from",
+    "api_key": "the router checks keys, from the Secret in access.tokenSecretName",
     "ssl_.*|grpc_use_ssl.*": "the router speaks TLS, from the Secret in access.tlsSecretName",
     "trust_remote_code": "a checkpoint's own code is never run",
     "quantization|q": "the checkpoint's own quantisation is used",

@@ -11,7 +11,7 @@ from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL
 from enginefleet.api.protocols import PORTS, ServingProtocol
 from enginefleet.api.schema import Json
 from enginefleet.api.spec.access import LabelRequirement, LabelSelector, Peer, in_namespaces
-from enginefleet.controller.manifests.common import Desired, OnDrift, owned_metadata, selector
+from enginefleet.controller.manifests.common import Desired, OnDrift, check_labels, owned_metadata, selector
 from enginefleet.controller.settings import Settings
 from enginefleet.controller.views import Role
 from enginefleet.controller.views.router import ADMIN_PORT
@@ -62,19 +62,24 @@ def network_policy(
 
 
 def router_policy(model: InferenceModel, labels: Mapping[str, str], settings: Settings) -> Desired:
-    """Builds the policy that admits callers to the routers."""
+    """Builds the policy that admits callers to the routers, as far as those have the spec's checks."""
     ingress = [_callers(model, settings, [PORTS["http"], PORTS["grpc"]])]
-    return _policy(model, router_policy_name(model.short_name), labels, [Role.ROUTER], ingress)
+    return _policy(model, router_policy_name(model.short_name), labels, [Role.ROUTER], ingress, check_labels(model))
 
 
 def _policy(
-    model: InferenceModel, name: str, labels: Mapping[str, str], roles: Sequence[Role], ingress: list[Json]
+    model: InferenceModel,
+    name: str,
+    labels: Mapping[str, str],
+    roles: Sequence[Role],
+    ingress: list[Json],
+    narrowing: Mapping[str, str] = {},
 ) -> Desired:
     """It has no owner, or Kubernetes would delete it while a deleted model's pods still answer."""
     metadata = owned_metadata(model, Role.SERVER, name, labels)
     del metadata["ownerReferences"]
     has_role = LabelRequirement(key=ROLE_LABEL, operator="In", values=[role.value for role in roles])
-    pods = LabelSelector(match_labels={MODEL_LABEL: model.short_name}, match_expressions=[has_role])
+    pods = LabelSelector(match_labels={MODEL_LABEL: model.short_name, **narrowing}, match_expressions=[has_role])
     spec = {"podSelector": pods.to_json(), "policyTypes": ["Ingress"], "ingress": ingress}
     return Desired(NETWORK_POLICY, NETWORK_POLICY.manifest(metadata, spec=spec), OnDrift.APPLY_EXACTLY)
 

@@ -9,6 +9,7 @@ from e2e.cluster.policy_rules import Objects, rules_for
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL
 from enginefleet.api.protocols import OPENAI, TRITON
+from enginefleet.controller.manifests.common import check_labels
 from enginefleet.controller.manifests.network_policy import network_policy, router_policy
 from tests.unit.controller.world import SETTINGS
 
@@ -42,7 +43,7 @@ def reachable(namespace, labels, role="router", *, protocol=TRITON, **spec):
     model = InferenceModel.model_validate(raw)
     policies = [network_policy(model, {}, SETTINGS, [protocol], admits_callers=not model.spec.access.is_guarded)]
     policies += [router_policy(model, {}, SETTINGS)] * model.spec.access.is_guarded
-    return ports_reached([policy.body for policy in policies], namespace, labels, ours(role))
+    return ports_reached([policy.body for policy in policies], namespace, labels, ours(role) | check_labels(model))
 
 
 @pytest.mark.parametrize("role", ["router", "server", "source"])

@@ -1,6 +1,7 @@
 """Lists the objects that a model should have, from the builders in `manifests`."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from datetime import timedelta
 
 from enginefleet.api.model_status import History
@@ -19,7 +20,7 @@ from enginefleet.controller.decide.traffic.access import wanted_policies
 from enginefleet.controller.decide.traffic.plan import TrafficPlan
 from enginefleet.controller.lookups import LimitsOf
 from enginefleet.controller.manifests import gpu_claims, idle_pods, router, serving, volumes
-from enginefleet.controller.manifests.common import Desired
+from enginefleet.controller.manifests.common import Desired, OnDrift
 from enginefleet.controller.manifests.service import service
 from enginefleet.controller.snapshot import ModelSnapshot
 from enginefleet.controller.views import Role
@@ -68,7 +69,8 @@ def for_traffic(
     """Yields the model's Service and its router."""
     model, pod = snapshot.model, _proven_settings(history, workload)
     role = Role.ROUTER if traffic.through_router else Role.SERVER
-    yield service(model, pod.pod_labels or {}, role, {**traffic.only_pods_with, **_uid_selector(role, snapshot)})
+    front = service(model, pod.pod_labels or {}, role, {**traffic.only_pods_with, **_uid_selector(role, snapshot)})
+    yield replace(front, on_drift=OnDrift.LEAVE) if traffic.door.is_waiting else front
     if not traffic.routing:
         return
     servers = _uid_selector(Role.SERVER, snapshot)

@@ -1,6 +1,7 @@
 """Decides which NetworkPolicies a model has and when they may be deleted, and reports who may call the model."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, PROTOCOL_LABEL, ROLE_LABEL
@@ -10,7 +11,7 @@ from enginefleet.api.spec.access import NAMESPACE_NAME_LABEL, AccessStatus
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.traffic.front_door import FrontDoor
 from enginefleet.controller.lookups import PoliciesOf
-from enginefleet.controller.manifests.common import TLS_LABEL, TOKENS_LABEL, Desired
+from enginefleet.controller.manifests.common import TLS_LABEL, TOKENS_LABEL, Desired, OnDrift
 from enginefleet.controller.manifests.network_policy import (
     CLOSED_ROLES,
     network_policy,
@@ -34,16 +35,17 @@ def wanted_policies(snapshot: ModelSnapshot, door: FrontDoor, labels: Mapping[st
     Tokens would be worthless if callers could reach the Triton pods, so those get a policy whatever the chart says.
     """
     model, settings = snapshot.model, snapshot.settings
-    if not (settings.access.network_policies or door.checks):
+    is_closed = bool(door.checks) and (_keeps_callers_from_triton(snapshot) or not door.keeps_policies)
+    if not (settings.access.network_policies or is_closed):
         return []
     # During a rollout, the pods may speak another protocol than the spec.
     names = [pod.metadata.labels.get(PROTOCOL_LABEL) for pod in snapshot.pods(Role.SERVER)]
     protocols = {protocol_named(name) for name in (model.spec.protocol, *names)}
-    policies = [network_policy(model, labels, settings, protocols, admits_callers=not door.checks)]
+    policies = [network_policy(model, labels, settings, protocols, admits_callers=not is_closed)]
     # The routers' policy comes before the model's stops admitting callers, and goes after it admits them again.
     if settings.access.network_policies and (model.spec.access.is_guarded or _keeps_callers_from_triton(snapshot)):
         policies.append(router_policy(model, labels, settings))
-    return policies
+    return [replace(policy, on_drift=OnDrift.LEAVE) for policy in policies] if door.keeps_policies else policies
 
 
 def is_models_policy(key: ObjectKey, found: OwnedObject | Pod) -> bool:
@@ -116,11 +118,11 @@ def _rules_for_callers(spec: Json) -> list[Json]:
 
 
 def _callers(snapshot: ModelSnapshot, policies: Sequence[Desired]) -> AccessStatus:
-    """Reports whom the policies admit. While the API server refuses a write, the stored ones are what counts."""
+    """Reports whom the policies admit. While they are refused or left as they are, the stored ones count."""
     if not snapshot.settings.access.network_policies:
         return _open("the chart's access.networkPolicies is false")
     specs = [policy.body["spec"] for policy in policies]
-    if snapshot.refusals:
+    if snapshot.refusals or policies[0].on_drift is OnDrift.LEAVE:
         stored = [snapshot.objects.get(policy.key) for policy in policies]
         if not stored[0]:
             return _open("its NetworkPolicy was refused") if has_pods_to_protect(snapshot.objects) else AccessStatus()

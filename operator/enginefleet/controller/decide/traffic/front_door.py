@@ -2,6 +2,7 @@
 
 A router checks what its pod template says, so turning a check on replaces the routers. The old ones keep serving until
 a new one is ready, which loses no request that has a token. If none gets ready, the model is closed all the same.
+Meanwhile the Service and the NetworkPolicies stay as they are, since the same edit may admit more callers.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,9 +32,11 @@ class FrontDoor:
     checks: Mapping[str, str] = field(default_factory=dict)
     """The labels that a router needs to be behind the Service. With any, only routers may reach the Triton pods."""
     closing_since: datetime | None = None
-    """When a check was turned on, until the Service selects by it."""
+    """When a check was turned on for a model that serves, until its NetworkPolicies may change too."""
     is_waiting: bool = False
     """Whether the Service stays as it is for now, until a router with a new check is ready."""
+    keeps_policies: bool = False
+    """Whether the NetworkPolicies stay as they are for now, while callers may still be sent to the earlier pods."""
     unchecked: Sequence[Pod] = ()
     """The routers that may still answer, and lack a check that the spec asks for."""
     outdated: Sequence[Pod] = ()
@@ -58,6 +61,8 @@ def plan_front_door(history: History, routers: Routers, workload: Workload) -> F
     is_serving = bool(routers.ready if routers.are_in_front else routers.service_selector and workload.available)
     since = (history.closing_since or context.now) if in_force != wanted and is_serving else None
     is_waiting = since is not None and not (checking or problems or context.has_passed(_CLOSE_WITHIN, since))
+    if not since and history.closing_since and _is_handing_over(admitting, workload):
+        since = history.closing_since
     # No watch reports what a router finds in its Secrets.
     if is_waiting or problems or any(pod.ip and not pod.ready for pod in current):
         context.run_again_in(_POLL_WHILE_CLOSING if is_waiting else _POLL_WHILE_FAILING)
@@ -65,11 +70,19 @@ def plan_front_door(history: History, routers: Routers, workload: Workload) -> F
         checks=in_force if is_waiting else wanted,
         closing_since=since,
         is_waiting=is_waiting,
+        keeps_policies=is_waiting or bool(since and _is_handing_over(admitting, workload)),
         unchecked=[pod for pod in answering if not _has(pod, wanted)],
         outdated=outdated,
         admits_nobody=not (is_waiting or admitting),
         problems=problems,
     )
+
+
+def _is_handing_over(routers: Sequence[Pod], workload: Workload) -> bool:
+    """Whether the first of these routers is so new that some nodes may not know of it."""
+    first = min((pod.ready_at for pod in routers if pod.ready_at), default=None)
+    drain = timedelta(seconds=workload.model.spec.rollout.drain_seconds)
+    return first is not None and not workload.context.has_passed(min(drain, _CLOSE_WITHIN), first)
 
 
 def _has(pod: Pod, labels: Mapping[str, str]) -> bool:

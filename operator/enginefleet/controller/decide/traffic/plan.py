@@ -147,11 +147,11 @@ def _wait_at_door(door: FrontDoor, routers: Routers, size: RouterSize | None, wo
         effect = "they are not demanded yet" if door.is_waiting else "nobody can call"
         message = f"no router with the tokens or TLS is ready, so {effect}"
         return ModelWait(WaitReason.ROUTER, f"{message}: {why}" if why else message)
-    if not door.outdated:
+    if not (door.outdated or door.keeps_policies):
         return None
     if any(pod.is_live for pod in door.outdated) and (why := _why_none_starts(routers, size, workload)):
         return ModelWait(WaitReason.ROUTER, f"the routers cannot take up the change of tokens or TLS: {why}")
-    return ModelWait(WaitReason.OLD_ROUTERS, "routers from before the change of tokens or TLS still answer")
+    return ModelWait(WaitReason.OLD_ROUTERS, "callers may still reach pods from before the change of tokens or TLS")
 
 
 def _narrowing(routing: Routing) -> Mapping[str, str]:

@@ -6,7 +6,7 @@ from enginefleet.api.names import ROLE_LABEL
 from enginefleet.controller.manifests.common import TLS_LABEL, TOKENS_LABEL
 from enginefleet.controller.settings import AccessSettings
 from enginefleet.kube import kinds
-from tests.unit.controller.decide.traffic.test_access import refuse_policies
+from tests.unit.controller.decide.traffic.test_access import SHOP, refuse_policies
 from tests.unit.controller.decide.traffic.test_plan import QUICK, lose_routers, refuse_routers, with_canary
 from tests.unit.controller.manifests.test_network_policy import ports_reached
 from tests.unit.controller.toy.cluster import NAMESPACE, Cluster
@@ -28,7 +28,7 @@ def service(cluster):
     return cluster.api.get(kinds.SERVICE, NAMESPACE, "m")
 
 
-def ways_round(cluster, label=TOKENS_LABEL):
+def ways_round(cluster, label=TOKENS_LABEL, namespace=NAMESPACE):
     """Where a pod of the namespace gets an answer without the check, through the Service or at a pod's own address."""
     policies, ways = cluster.api.all(kinds.NETWORK_POLICY), []
     if (found := service(cluster)) and any(label not in p["metadata"]["labels"] for p in cluster.endpoints(found)):
@@ -36,7 +36,7 @@ def ways_round(cluster, label=TOKENS_LABEL):
     for pod in cluster.api.list(kinds.POD, NAMESPACE):
         labels = pod["metadata"]["labels"]
         answers = labels[ROLE_LABEL] != "source" and condition(pod, "Ready") and label not in labels
-        if answers and ports_reached(policies, NAMESPACE, {}, labels) & {8000, 8001}:
+        if answers and ports_reached(policies, namespace, {}, labels) & {8000, 8001}:
             ways.append(pod["metadata"]["name"])
     return ways
 
@@ -277,3 +277,29 @@ def test_a_users_policy_that_leads_round_the_routers_is_named(pods, rule, warns)
     cluster.api.put(kinds.NETWORK_POLICY, {"metadata": {"namespace": NAMESPACE, "name": "mine"}, "spec": spec})
     cluster.run(125)
     assert ["NetworkPolicy mine" in notice.message for notice in cluster.status().warnings or []] == [True] * warns
+
+
+@pytest.mark.parametrize("wider", [{"access": TOKENS | {"from": [SHOP]}}, {"service": {"type": "LoadBalancer"}}])
+def test_callers_that_are_admitted_together_with_the_tokens_never_get_in_without_one(wider):
+    cluster = with_secrets().serve()
+
+    def check():
+        assert service(cluster)["spec"]["type"] == "ClusterIP" or TOKENS_LABEL in service(cluster)["spec"]["selector"]
+        assert [way for way in ways_round(cluster, namespace="shop") if way != "the Service"] == []
+
+    cluster.after_each_change = check
+    settle(cluster, **{"access": TOKENS} | wider)
+    router = cluster.pods(role="router")[0]["metadata"]["labels"]
+    assert ports_reached(cluster.api.all(kinds.NETWORK_POLICY), "shop", {}, router) >= {8000, 8001}
+
+
+@pytest.mark.parametrize("before", [{}, {"router": {"enabled": False}}, {"access": TLS}])
+def test_callers_still_reach_the_earlier_pods_while_their_nodes_learn_of_the_new_routers(before):
+    cluster = with_secrets().serve(**before)
+    earlier = cluster.endpoints(service(cluster))[0]["metadata"]["labels"]
+    cluster.edit(access=TOKENS, router=None)
+    cluster.until(lambda: TOKENS_LABEL in service(cluster)["spec"]["selector"])
+    cluster.run(3)
+    assert 8000 in ports_reached(cluster.api.all(kinds.NETWORK_POLICY), NAMESPACE, {}, earlier)
+    cluster.until(lambda: is_ready(cluster))
+    assert 8000 not in ports_reached(cluster.api.all(kinds.NETWORK_POLICY), NAMESPACE, {}, earlier)
