@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import requests
 
-from e2e.harness.fleet import Fleet, connect
+from e2e.harness.fleet import ANONYMOUS, Credentials, Fleet, connect
 from e2e.models.tiny import X_AS_JSON, X
 
 _LONGEST_RUN_SECONDS = 1200
@@ -23,15 +23,18 @@ class Tally:
 
 
 @contextmanager
-def _triton_client(address: str, protocol: str, name: str) -> Iterator[Callable[[], float]]:
-    with connect(address, protocol, name) as infer:
+def _triton_client(address: str, protocol: str, name: str, credentials: Credentials) -> Iterator[Callable[[], float]]:
+    with connect(address, protocol, name, credentials) as infer:
         yield lambda: float(infer(X).as_numpy("y")[0, 0])
 
 
 @contextmanager
-def _requests_session(address: str, _protocol: str, name: str) -> Iterator[Callable[[], float]]:
+def _requests_session(
+    address: str, _protocol: str, name: str, credentials: Credentials
+) -> Iterator[Callable[[], float]]:
     def infer() -> float:
-        answer = session.post(f"http://{address}/v2/models/{name}/infer", json=X_AS_JSON, timeout=30)
+        url, trusted = f"{credentials.scheme}://{address}/v2/models/{name}/infer", credentials.authority or True
+        answer = session.post(url, json=X_AS_JSON, headers=credentials.headers, verify=trusted, timeout=30)
         answer.raise_for_status()
         return answer.json()["outputs"][0]["data"][0]
 
@@ -50,6 +53,7 @@ def steady_load(
     reconnects: bool = False,
     pause: threading.Event | None = None,
     every_seconds: float = 0.05,
+    credentials: Credentials = ANONYMOUS,
 ) -> Iterator[dict[str, Tally]]:
     """Triton's gRPC and HTTP clients and a `requests.Session`, each on a connection that it keeps.
 
@@ -63,7 +67,7 @@ def steady_load(
         protocol, connected = _CLIENTS[client]
         while not stop.is_set() and time.monotonic() < deadline:
             renew_at = time.monotonic() + 1 if reconnects and protocol == "http" else deadline
-            with connected(address, protocol, name) as infer:
+            with connected(address, protocol, name, credentials) as infer:
                 while not stop.wait(every_seconds) and time.monotonic() < renew_at:
                     if pause and pause.is_set():
                         continue

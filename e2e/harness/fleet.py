@@ -3,9 +3,11 @@
 import json
 import shlex
 import socket
+import ssl
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -172,19 +174,48 @@ class Fleet:
         return self.kubectl("logs", pod["metadata"]["name"], "--limit-bytes=200").splitlines()[0].rpartition(" ")[2]
 
 
+@dataclass
+class Credentials:
+    """What a client has. A new token takes effect with its next request."""
+
+    token: str | None = None
+    authority: Path | None = None
+    """The certificate to trust. Without one, the client speaks no TLS."""
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"authorization": f"Bearer {self.token}"} if self.token else {}
+
+    @property
+    def scheme(self) -> str:
+        return "https" if self.authority else "http"
+
+    def tls_context(self) -> ssl.SSLContext:
+        return ssl.create_default_context(cafile=self.authority)
+
+
+ANONYMOUS = Credentials()
+
+
 @contextmanager
-def connect(address: str, protocol: str, name: str) -> Iterator[Callable[[Arrays], Any]]:
+def connect(
+    address: str, protocol: str, name: str, credentials: Credentials = ANONYMOUS
+) -> Iterator[Callable[[Arrays], Any]]:
     """A function that sends one request with Triton's own client, on one connection."""
     library = tritonclient.grpc if protocol == "grpc" else tritonclient.http
     # A node that is switched off answers nothing, not even with a reset.
     for_client, for_request = ({}, {"client_timeout": 30}) if protocol == "grpc" else ({"network_timeout": 30}, {})
+    if credentials.authority and protocol == "grpc":
+        for_client = {"ssl": True, "root_certificates": str(credentials.authority)}
+    elif credentials.authority:
+        for_client |= {"ssl": True, "ssl_context_factory": credentials.tls_context}
     with library.InferenceServerClient(address, **for_client) as client:
 
         def infer(inputs: Arrays) -> Any:
             tensors = [library.InferInput(k, list(v.shape), np_to_triton_dtype(v.dtype)) for k, v in inputs.items()]
             for tensor, array in zip(tensors, inputs.values(), strict=True):
                 tensor.set_data_from_numpy(array)
-            return client.infer(name, tensors, **for_request)
+            return client.infer(name, tensors, headers=credentials.headers, **for_request)
 
         yield infer
 

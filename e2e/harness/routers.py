@@ -1,5 +1,7 @@
 """What the router's scenarios and benchmark share."""
 
+from collections import Counter
+
 import requests
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
@@ -44,6 +46,13 @@ def by_class(router: Json, metric: str) -> dict[str, float]:
     for sample in _samples(router, metric):
         if sample.value:
             sums[sample.labels["gpu_class"]] = sums.get(sample.labels["gpu_class"], 0) + sample.value
+    return sums
+
+
+def by_caller(router: Json, metric: str) -> Counter[str]:
+    sums = Counter[str]()
+    for sample in _samples(router, metric):
+        sums[sample.labels["caller"]] += int(sample.value)
     return sums
 
 
