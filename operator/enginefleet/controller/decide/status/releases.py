@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 
-from enginefleet.api.model_status import ClassStatus, FailureInfo, History, Release
+from enginefleet.api.model import InferenceModel
+from enginefleet.api.model_status import ClassStatus, FailureInfo, History, ModelStatus, Release
 from enginefleet.api.phases import Phase, phase_of
 from enginefleet.api.releases import MAX_RELEASES, Outcome, ReleaseRecord, ReleaseSpec
 from enginefleet.api.schema import Json
@@ -23,48 +24,50 @@ def release_list(
 ) -> tuple[list[ReleaseRecord], dict[str, ReleaseSpec]]:
     """Returns the releases, the newest first, and their specs. `classes` and `stalled_by` are the target's."""
     model, history, target = decisions.snapshot.model, decisions.rollout.history, decisions.target.release
-    records, specs = list(model.status.releases), dict(history.release_specs)
-    listed = {record.name for record in records}
-    records += [_found_in_place(release) for release in _distinct(model.status.history) if release.name not in listed]
+    records, specs = _with_earlier_releases(model.status), dict(history.release_specs)
+    # A suspended model's target is not its spec's.
     if target and (source := decisions.source.current) and not model.spec.suspend:
         specs[target.name] = _spec_of(target, release_fields(model), model.namespace)
-        if _is_new(target, records, decisions):
-            record = ReleaseRecord(
-                name=target.name, time=decisions.snapshot.now.replace(microsecond=0), digest=source.own_digest
-            )
-            records.insert(0, record.replace(changes=_changes(target, specs, model.status.history)))
+        if _is_new(target, records, model.status):
+            changes, now = _changes(target, specs, model.status.history), decisions.snapshot.now.replace(microsecond=0)
+            records.insert(0, ReleaseRecord(name=target.name, time=now, digest=source.own_digest, changes=changes))
+        own = _latest_entries(records)[target.name]
+        uri = without_credentials(model.spec.storage_uri)[:_LONGEST_URI]
+        records[own] = _with_figures(records[own], classes, history).replace(storage_uri=uri)
 
+    for name, index in _latest_entries(records).items():
+        is_target = target is not None and name == target.name
+        records[index] = _with_outcome(records[index], history, is_target, stalled_by if is_target else None)
     cached = cached_sources(decisions.placements, decisions.snapshot)
-    seen = set()
-    for index, record in enumerate(records):
-        if record.name not in seen:
-            is_target = target is not None and record.name == target.name
-            records[index] = _with_outcome(record, history, is_target, stalled_by if is_target else None)
-            if is_target and decisions.source.current and not model.spec.suspend:
-                uri = without_credentials(model.spec.storage_uri)[:_LONGEST_URI]
-                records[index] = _with_figures(records[index], classes, history).replace(storage_uri=uri)
-        seen.add(record.name)
-        kept = specs.get(record.name)
-        records[index] = records[index].replace(on_nodes=bool(kept and not kept.parts_not_in(cached)))
-
-    if len(records) > MAX_RELEASES:
-        # No run of failed edits may push out the release that serves, or the one before it.
-        needed = [
-            *[record for record in records if record.outcome.is_good][:2],
-            previous_release(model, records, specs),
-        ]
-        while len(records) > MAX_RELEASES:
-            records.remove(next(record for record in reversed(records) if record not in needed))
-    return records, _bounded(records, specs)
+    on_nodes = {name for name, kept in specs.items() if not kept.parts_not_in(cached)}
+    records = _last_ten(model, records, specs)
+    specs = _bounded(records, specs)
+    return [record.replace(on_nodes=record.name in on_nodes & specs.keys()) for record in records], specs
 
 
-def _distinct(history: History) -> list[Release]:
-    return list({release.name: release for release in history.releases}.values())
+def _with_earlier_releases(status: ModelStatus) -> list[ReleaseRecord]:
+    """Returns the list, with the releases that an earlier enginefleet made. Their specs are not known."""
+    listed = {record.name for record in status.releases}
+    digests = {each.name: each.revision.source_digest for each in status.history.releases if each.name not in listed}
+    return [*status.releases, *(ReleaseRecord(name=name, digest=digest) for name, digest in digests.items())]
 
 
-def _found_in_place(release: Release) -> ReleaseRecord:
-    """Lists a release that an earlier enginefleet made, whose spec is not known."""
-    return ReleaseRecord(name=release.name, digest=release.revision.source_digest)
+def _latest_entries(records: Sequence[ReleaseRecord]) -> dict[str, int]:
+    """Returns the index of each release's newest entry, which is the only one that may still change."""
+    return {record.name: index for index, record in reversed(list(enumerate(records)))}
+
+
+def _last_ten(
+    model: InferenceModel, records: Sequence[ReleaseRecord], specs: Mapping[str, ReleaseSpec]
+) -> list[ReleaseRecord]:
+    """Drops the oldest entries. No run of failed edits may push out the release that serves, or the one before."""
+    kept = list(records)
+    while len(kept) > MAX_RELEASES:
+        serving = next((record for record in kept if record.outcome is Outcome.SERVING), None)
+        replaced = next((record for record in kept if record.outcome is Outcome.REPLACED), None)
+        needed = (serving, replaced, previous_release(model, kept, specs))
+        kept.remove(next(record for record in reversed(kept) if record not in needed))
+    return kept
 
 
 def _spec_of(release: Release, fields: Json, namespace: str) -> ReleaseSpec:
@@ -77,9 +80,8 @@ def _spec_of(release: Release, fields: Json, namespace: str) -> ReleaseSpec:
     )
 
 
-def _is_new(target: Release, records: Sequence[ReleaseRecord], decisions: Decisions) -> bool:
+def _is_new(target: Release, records: Sequence[ReleaseRecord], status: ModelStatus) -> bool:
     """Whether the spec has just come to ask for the release. Going back to one that has pods adds no entry."""
-    status = decisions.snapshot.model.status
     under_way = (status.target_release, *(release.name for release in status.history.releases))
     return target.name not in under_way or all(record.name != target.name for record in records)
 

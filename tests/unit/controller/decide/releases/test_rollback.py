@@ -1,6 +1,7 @@
 """`enginefleet rollback` and `promote`, while sources vanish and nodes come and go."""
 
 import json
+import random
 
 import pytest
 import yaml
@@ -309,6 +310,40 @@ def test_a_rollback_that_breaks_clients_says_how_to_approve_it(cluster):
     cluster.ship("v1")
     cluster.ship("v2", build={"maxBatchSize": 32})
     assert names.APPROVE_ANNOTATION in cluster.command("rollback", fails=True)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 16))])
+def test_whatever_came_before_the_previous_release_is_one_command_away(make_cluster, seed):
+    chance, cluster = random.Random(seed), make_cluster({"node-0": [A100] * 3, "node-1": [A100] * 3})
+    nodes, good = ["node-0", "node-1"], [cluster.ship("a", replicas=2), cluster.ship("b")]
+
+    def ship(version):
+        precision = chance.choice([None, "fp16"])
+        good.append(cluster.ship(version, digest=None, canaryTrafficPercent=None, build={"precision": precision}))
+        cluster.origin.remove(cluster.model["spec"]["storageUri"])
+
+    def go_back(_):
+        goes_back_for_free(cluster, good[-2])
+        good.append(good[-2])
+
+    def give_up(version):
+        spec = chance.choice([{"canaryTrafficPercent": 20}, {"validation": {"maxRelativeError": 0.5}}])
+        cluster.propose(version, digest=None, **spec)
+        cluster.run(chance.choice([0, 2, 40]))
+        goes_back_for_free(cluster, good[-1])
+
+    def replace_node(name):
+        cluster.add_node(name, [A100] * 3)
+        nodes.append(name)
+        cluster.cordon(old := nodes.pop(0))
+        cluster.run(30)
+        cluster.remove_node(old)
+        cluster.run(5)
+        cluster.settled()
+
+    for step in range(12):
+        chance.choice([ship, go_back, give_up, replace_node, lambda _: cluster.restart_operator()])(f"step-{step}")
+    go_back(None)
 
 
 def test_refusals_name_their_cause(cluster):
