@@ -900,6 +900,778 @@ spec:
                     recheck:
                       description: A new value makes the agent verify the checksums of the plans on disk again.
                       type: string
+                    comparison:
+                      description: The comparison to run, on the one node that was chosen for it.
+                      properties:
+                        id:
+                          description: A hash of both revisions and of the model's `enginefleet.dev/retry` annotation.
+                          type: string
+                        gpuClass:
+                          description: The GPU class whose engines are compared.
+                          type: string
+                        baseline:
+                          properties:
+                            name:
+                              description: The model's name and a hash of the other fields.
+                              type: string
+                            runtimeName:
+                              description: The spec's `runtime`.
+                              type: string
+                            runtime:
+                              properties:
+                                tritonImage:
+                                  description: The image of the serving pods.
+                                  type: string
+                                tensorrtVersion:
+                                  pattern: ^[0-9]+(\.[0-9]+){3}$
+                                  type: string
+                                  description: The TensorRT version in that image. It is absent only where TensorRT-LLM
+                                    runs without TensorRT.
+                                tensorrtLlmVersion:
+                                  type: string
+                                  description: The TensorRT-LLM version in that image. A runtime that has one serves
+                                    only the format `tensorrt-llm`.
+                                plugins:
+                                  description: TensorRT plugin libraries that builds and pods load.
+                                  items:
+                                    properties:
+                                      path:
+                                        description: Where the library is in the builder image.
+                                        type: string
+                                      sha256:
+                                        description: The checksum that the library must have.
+                                        pattern: ^[0-9a-f]{64}$
+                                        type: string
+                                    required:
+                                    - path
+                                    - sha256
+                                    type: object
+                                  type: array
+                              required:
+                              - tritonImage
+                              type: object
+                              description: The chart's definition of that runtime.
+                            sourceDigest:
+                              description: The digest of the model's files.
+                              type: string
+                            modelDigest:
+                              type: string
+                              description: The digest of the model's files without validation samples or a chat
+                                template, which affect no engine. It is absent if there are neither.
+                            samplesDigest:
+                              type: string
+                              description: The SHA-256 of the file at `validation.samplesUri`. It is absent where
+                                that file is among the source's files.
+                            format:
+                              description: The spec's `modelFormat.name`.
+                              type: string
+                            protocol:
+                              description: The spec's `protocol`.
+                              enum:
+                              - triton
+                              - openai
+                              type: string
+                            conversion:
+                              description: The converter version when the revision was named. It covers the steps
+                                before the compiler, and the accuracy check.
+                              type: integer
+                            rebuild:
+                              description: A hash of the model's `enginefleet.dev/rebuild` annotation.
+                              type: string
+                            checkpoint:
+                              description: The configuration of a language model.
+                              properties:
+                                modelType:
+                                  description: The `model_type` in its config.json, such as `llama`.
+                                  type: string
+                                dtype:
+                                  description: The data type of its weights.
+                                  enum:
+                                  - float16
+                                  - bfloat16
+                                  - float32
+                                  type: string
+                                contextLength:
+                                  description: The most tokens that it can attend to.
+                                  type: integer
+                                layers:
+                                  description: The number of decoder layers.
+                                  type: integer
+                                heads:
+                                  description: The number of attention heads in each layer.
+                                  type: integer
+                                kvHeads:
+                                  description: The number of key and value heads in each layer, or in most of those
+                                    with a KV cache.
+                                  type: integer
+                                headSize:
+                                  description: The width of one head.
+                                  type: integer
+                                parameters:
+                                  description: The number of parameters.
+                                  type: integer
+                                visualTokens:
+                                  description: The number of tokens that each image takes. It is 0 for a text model.
+                                  type: integer
+                                imageSize:
+                                  description: The height and width, in pixels, that the vision encoder takes.
+                                  type: integer
+                                architecture:
+                                  type: string
+                                  description: The first of its `architectures`, such as `LlamaForCausalLM`.
+                                hasOwnCode:
+                                  type: boolean
+                                  description: Whether its `auto_map` names custom code, which is never fetched.
+                                quantization:
+                                  type: string
+                                  description: The quantization, such as `FP8` or `NVFP4`, or `FP8+NVFP4` where
+                                    layers differ.
+                                weightBytes:
+                                  type: integer
+                                  description: The size of the weights, if they are quantized.
+                                attentionWindow:
+                                  type: integer
+                                  description: The most tokens that each layer attends to, where that is fewer than
+                                    the context.
+                                notForEngines:
+                                  type: string
+                                  description: A setting of the checkpoint that a TensorRT engine would lose, if
+                                    it has one.
+                                needsNewerRuntime:
+                                  type: string
+                                  description: A setting of the checkpoint that TensorRT-LLM reads only from 1.3,
+                                    if it has one.
+                                kvCache:
+                                  items:
+                                    description: A group of layers whose KV caches have the same shape.
+                                    properties:
+                                      layers:
+                                        description: The number of layers in the group.
+                                        type: integer
+                                      kvHeads:
+                                        description: The number of key and value heads in each layer.
+                                        type: integer
+                                      headSize:
+                                        description: The width of one head.
+                                        type: integer
+                                      window:
+                                        type: integer
+                                        description: The most tokens that each layer keeps, if it has a sliding
+                                          window.
+                                    required:
+                                    - kvHeads
+                                    - headSize
+                                    type: object
+                                  type: array
+                                  description: The KV cache by group of layers. It is absent if every layer keeps
+                                    every token in the same shape.
+                                kvCacheBits:
+                                  type: integer
+                                  description: The bits for each value of the KV cache, if it is quantized.
+                                recurrentState:
+                                  type: integer
+                                  description: The number of values that Mamba and linear-attention layers keep
+                                    for each request, in place of a KV cache.
+                              required:
+                              - modelType
+                              - dtype
+                              - contextLength
+                              - layers
+                              - heads
+                              - kvHeads
+                              - headSize
+                              - parameters
+                              type: object
+                            members:
+                              items:
+                                properties:
+                                  name:
+                                    description: The model's directory, which is also the name that clients call.
+                                    type: string
+                                  backend:
+                                    description: The backend in the source repository, such as `python`, `ensemble`
+                                      or `onnxruntime`.
+                                    type: string
+                                  graphs:
+                                    additionalProperties:
+                                      type: string
+                                    type: object
+                                    description: For each served version of an ONNX model, a hash of its graph and
+                                      of the shapes in its config.pbtxt.
+                                  instances:
+                                    type: integer
+                                    description: The instance count of an ONNX model, if it is above 1.
+                                required:
+                                - name
+                                - backend
+                                type: object
+                              type: array
+                              description: The models of a Triton repository.
+                            models:
+                              additionalProperties:
+                                properties:
+                                  backend:
+                                    enum:
+                                    - tensorrt
+                                    - onnxruntime
+                                    type: string
+                                    description: With `onnxruntime`, the ONNX file is served unchanged, and no engine
+                                      is built for it.
+                                  precision:
+                                    enum:
+                                    - fp32
+                                    - fp16
+                                    type: string
+                                    description: Overrides `build.precision`.
+                                  keepFp32:
+                                    items:
+                                      maxLength: 256
+                                      minLength: 1
+                                      type: string
+                                    maxItems: 64
+                                    type: array
+                                    description: Overrides `build.keepFp32`.
+                                  profiles:
+                                    items:
+                                      additionalProperties:
+                                        properties:
+                                          min:
+                                            description: The smallest shape that the engine accepts, batch axis
+                                              included.
+                                            items:
+                                              maximum: 2147483647
+                                              minimum: 0
+                                              type: integer
+                                            maxItems: 8
+                                            type: array
+                                          opt:
+                                            description: The usual shape, for which TensorRT tunes.
+                                            items:
+                                              maximum: 2147483647
+                                              minimum: 0
+                                              type: integer
+                                            maxItems: 8
+                                            type: array
+                                          max:
+                                            description: The largest shape that the engine accepts.
+                                            items:
+                                              maximum: 2147483647
+                                              minimum: 0
+                                              type: integer
+                                            maxItems: 8
+                                            type: array
+                                        required:
+                                        - min
+                                        - opt
+                                        - max
+                                        type: object
+                                      maxProperties: 128
+                                      minProperties: 1
+                                      type: object
+                                    maxItems: 16
+                                    type: array
+                                    description: Overrides `build.profiles`.
+                                  maxBatchSize:
+                                    maximum: 65536
+                                    minimum: 1
+                                    type: integer
+                                    description: Overrides `max_batch_size` in the model's config.pbtxt, and `build.maxBatchSize`.
+                                  workspaceMiB:
+                                    minimum: 1
+                                    type: integer
+                                    description: Overrides `build.workspaceMiB`.
+                                  optimizationLevel:
+                                    maximum: 5
+                                    minimum: 0
+                                    type: integer
+                                    description: Overrides `build.optimizationLevel`.
+                                  validation:
+                                    properties:
+                                      maxRelativeError:
+                                        exclusiveMinimum: true
+                                        type: number
+                                        description: The largest relative L2 error that any output may have against
+                                          ONNX Runtime, beyond a quantized graph's own rounding. The limits for
+                                          single values, slices and decisions grow with it. The default depends
+                                          on the precision.
+                                        minimum: 0
+                                      samples:
+                                        description: Sample requests, each of which maps an input's name to a tensor.
+                                          They replace the generated inputs, and are repeated or cut to fit each
+                                          profile's shapes.
+                                        items:
+                                          additionalProperties:
+                                            properties:
+                                              shape:
+                                                description: The shape, batch axis included.
+                                                items:
+                                                  maximum: 2147483647
+                                                  minimum: 0
+                                                  type: integer
+                                                maxItems: 8
+                                                type: array
+                                              data:
+                                                description: The values, in row-major order.
+                                                items:
+                                                  type: number
+                                                maxItems: 4096
+                                                minItems: 1
+                                                type: array
+                                            required:
+                                            - shape
+                                            - data
+                                            type: object
+                                          maxProperties: 128
+                                          type: object
+                                        maxItems: 8
+                                        type: array
+                                      samplesUri:
+                                        maxLength: 4096
+                                        type: string
+                                        description: The URI of an `.npz` file of real inputs, by name. It is fetched
+                                          like the model, with the same credentials. Not for a repository.
+                                      compareOutputs:
+                                        description: Whether outputs are compared with ONNX Runtime's. Turn it off
+                                          only for a graph with plugins, which ONNX Runtime cannot run. NaN and
+                                          Inf still fail the check.
+                                        type: boolean
+                                      prompts:
+                                        items:
+                                          properties:
+                                            prompt:
+                                              description: 'The text to continue. With `protocol: openai` and a
+                                                chat template, it is sent as a user''s message.'
+                                              maxLength: 4096
+                                              minLength: 1
+                                              type: string
+                                            contains:
+                                              description: Text that the first 64 tokens of the greedy answer must
+                                                contain. Case is ignored.
+                                              maxLength: 256
+                                              minLength: 1
+                                              type: string
+                                          required:
+                                          - prompt
+                                          - contains
+                                          type: object
+                                        maxItems: 16
+                                        type: array
+                                        description: For a language model, prompts with a known answer. The other
+                                          fields of `validation` are for ONNX graphs.
+                                    type: object
+                                    description: Overrides the spec's `validation`.
+                                type: object
+                              maxProperties: 16
+                              type: object
+                              description: The spec's `models`.
+                            engine:
+                              description: The fields of the spec's `build` that shape the engine.
+                              properties:
+                                precision:
+                                  enum:
+                                  - fp32
+                                  - fp16
+                                  type: string
+                                  description: '`fp16` converts the graph, and keeps the types of its inputs and
+                                    outputs. `fp32` keeps all of the graph''s types. Both turn TF32 off. By default,
+                                    the graph is built as it is.'
+                                keepFp32:
+                                  description: With `fp16`, further nodes to keep in FP32. Each entry is an operator
+                                    type, or a node name in which `*` and `?` are wildcards.
+                                  items:
+                                    maxLength: 256
+                                    minLength: 1
+                                    type: string
+                                  maxItems: 64
+                                  type: array
+                                profiles:
+                                  description: TensorRT optimization profiles. Each maps an input's name, or `"*"`
+                                    for every other dynamic input, to its range of shapes. What is left out is derived
+                                    from the graph.
+                                  items:
+                                    additionalProperties:
+                                      properties:
+                                        min:
+                                          description: The smallest shape that the engine accepts, batch axis included.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        opt:
+                                          description: The usual shape, for which TensorRT tunes.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        max:
+                                          description: The largest shape that the engine accepts.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                      required:
+                                      - min
+                                      - opt
+                                      - max
+                                      type: object
+                                    maxProperties: 128
+                                    minProperties: 1
+                                    type: object
+                                  maxItems: 16
+                                  type: array
+                                maxBatchSize:
+                                  maximum: 65536
+                                  minimum: 1
+                                  type: integer
+                                  description: The largest batch. Without it, a derived profile uses 8.
+                                workspaceMiB:
+                                  minimum: 1
+                                  type: integer
+                                  description: The GPU scratch memory that the engine may use. By default, TensorRT
+                                    chooses.
+                                optimizationLevel:
+                                  maximum: 5
+                                  minimum: 0
+                                  type: integer
+                                  description: TensorRT's builder optimization level. Higher levels take longer
+                                    to build.
+                                llm:
+                                  properties:
+                                    backend:
+                                      enum:
+                                      - tensorrt
+                                      - pytorch
+                                      type: string
+                                      description: '`tensorrt` compiles engines, and `pytorch` loads the checkpoint
+                                        itself. The default is `tensorrt` where the runtime can build engines for
+                                        this checkpoint.'
+                                    maxBatchSize:
+                                      maximum: 65536
+                                      minimum: 1
+                                      type: integer
+                                      description: The number of requests that generate at once. The default is
+                                        8.
+                                    maxInputLen:
+                                      maximum: 16777216
+                                      minimum: 1
+                                      type: integer
+                                      description: The longest prompt in tokens, visual tokens included. The default
+                                        is `maxSeqLen` less room for an answer.
+                                    maxSeqLen:
+                                      maximum: 16777216
+                                      minimum: 2
+                                      type: integer
+                                      description: The longest prompt and answer together, in tokens. The default
+                                        is the checkpoint's context length, up to 8192.
+                                    maxNumTokens:
+                                      maximum: 16777216
+                                      minimum: 1
+                                      type: integer
+                                      description: The number of tokens that one step may process, over the whole
+                                        batch. The default is 8192, or the longest prompt if that is more.
+                                    maxImagesPerRequest:
+                                      maximum: 64
+                                      minimum: 1
+                                      type: integer
+                                      description: The number of images that a request to a vision-language model
+                                        may have. The default is 1.
+                                    dtype:
+                                      enum:
+                                      - float16
+                                      - bfloat16
+                                      - float32
+                                      type: string
+                                      description: The data type to compute in. The default is the checkpoint's,
+                                        but `float16` in place of `float32` and for a vision-language model.
+                                    tensorParallelism:
+                                      description: The number of GPUs over which each pod splits the model. They
+                                        must be of one class, on one node.
+                                      maximum: 16
+                                      minimum: 1
+                                      type: integer
+                                  type: object
+                                  description: The options of a `tensorrt-llm` model, which takes these in place
+                                    of `precision`, `keepFp32`, `profiles`, `maxBatchSize`, `workspaceMiB` and `optimizationLevel`.
+                              type: object
+                            triton:
+                              properties:
+                                dynamicBatching:
+                                  properties:
+                                    enabled:
+                                      description: Whether Triton combines requests into batches, where the model
+                                        has a batch axis.
+                                      type: boolean
+                                    maxQueueDelayMicroseconds:
+                                      description: How long a request may wait for others to fill its batch.
+                                      minimum: 0
+                                      type: integer
+                                    preferredBatchSizes:
+                                      description: The batch sizes that Triton tries to form.
+                                      items:
+                                        minimum: 1
+                                        type: integer
+                                      maxItems: 16
+                                      type: array
+                                  type: object
+                                  description: The settings of Triton's dynamic batcher.
+                                instanceCount:
+                                  description: The number of model instances that run side by side on a pod's GPU.
+                                  maximum: 64
+                                  minimum: 1
+                                  type: integer
+                                cudaGraphs:
+                                  description: Whether Triton captures CUDA graphs.
+                                  type: boolean
+                                warmup:
+                                  description: Whether each instance runs a request on each profile before the pod
+                                    is ready.
+                                  type: boolean
+                              type: object
+                              description: The spec's `triton`.
+                            validation:
+                              properties:
+                                maxRelativeError:
+                                  exclusiveMinimum: true
+                                  type: number
+                                  description: The largest relative L2 error that any output may have against ONNX
+                                    Runtime, beyond a quantized graph's own rounding. The limits for single values,
+                                    slices and decisions grow with it. The default depends on the precision.
+                                  minimum: 0
+                                samples:
+                                  description: Sample requests, each of which maps an input's name to a tensor.
+                                    They replace the generated inputs, and are repeated or cut to fit each profile's
+                                    shapes.
+                                  items:
+                                    additionalProperties:
+                                      properties:
+                                        shape:
+                                          description: The shape, batch axis included.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        data:
+                                          description: The values, in row-major order.
+                                          items:
+                                            type: number
+                                          maxItems: 4096
+                                          minItems: 1
+                                          type: array
+                                      required:
+                                      - shape
+                                      - data
+                                      type: object
+                                    maxProperties: 128
+                                    type: object
+                                  maxItems: 8
+                                  type: array
+                                samplesUri:
+                                  maxLength: 4096
+                                  type: string
+                                  description: The URI of an `.npz` file of real inputs, by name. It is fetched
+                                    like the model, with the same credentials. Not for a repository.
+                                compareOutputs:
+                                  description: Whether outputs are compared with ONNX Runtime's. Turn it off only
+                                    for a graph with plugins, which ONNX Runtime cannot run. NaN and Inf still fail
+                                    the check.
+                                  type: boolean
+                                prompts:
+                                  items:
+                                    properties:
+                                      prompt:
+                                        description: 'The text to continue. With `protocol: openai` and a chat template,
+                                          it is sent as a user''s message.'
+                                        maxLength: 4096
+                                        minLength: 1
+                                        type: string
+                                      contains:
+                                        description: Text that the first 64 tokens of the greedy answer must contain.
+                                          Case is ignored.
+                                        maxLength: 256
+                                        minLength: 1
+                                        type: string
+                                    required:
+                                    - prompt
+                                    - contains
+                                    type: object
+                                  maxItems: 16
+                                  type: array
+                                  description: For a language model, prompts with a known answer. The other fields
+                                    of `validation` are for ONNX graphs.
+                              type: object
+                              description: The spec's `validation`.
+                            gpus:
+                              description: The GPUs that may serve it.
+                              properties:
+                                products:
+                                  description: The products to use, each as whole words of its name, such as `A100`
+                                    or `RTX 4090`. Case is ignored, and so are `NVIDIA`, `GeForce` and `Tesla` beside
+                                    a model number. By default, any product is used.
+                                  items:
+                                    type: string
+                                  maxItems: 32
+                                  type: array
+                                minComputeCapability:
+                                  maxLength: 4
+                                  pattern: ^[0-9]{1,2}\.[0-9]$
+                                  type: string
+                                  description: The lowest compute capability that matches, such as `"8.0"`.
+                                maxComputeCapability:
+                                  maxLength: 4
+                                  pattern: ^[0-9]{1,2}\.[0-9]$
+                                  type: string
+                                  description: The highest compute capability that matches.
+                                resourceName:
+                                  maxLength: 253
+                                  pattern: ^[a-z0-9.-]+/[A-Za-z0-9._+-]+$
+                                  type: string
+                                  description: The extended resource that a pod requests, such as `nvidia.com/mig-1g.5gb`.
+                                    The default is the chart's `serving.gpuResource`.
+                              type: object
+                            after:
+                              description: For a fallback runtime, the runtimes that come before it. The revision
+                                is only for GPUs that none of them can serve.
+                              items:
+                                type: string
+                              type: array
+                            overrides:
+                              description: The spec's `classOverrides`.
+                              items:
+                                properties:
+                                  selector:
+                                    description: The GPU classes that this entry applies to. A class must meet every
+                                      field that is set.
+                                    properties:
+                                      products:
+                                        description: Whole words of the product name, such as `A100` or `RTX 4090`,
+                                          as in `acceleratorSelector.products`. They are looked for in the name
+                                          of the GPU class, which has no brand, so `GeForce` alone matches nothing.
+                                        items:
+                                          maxLength: 64
+                                          minLength: 1
+                                          type: string
+                                        maxItems: 32
+                                        type: array
+                                      minComputeCapability:
+                                        maxLength: 4
+                                        pattern: ^[0-9]{1,2}\.[0-9]$
+                                        type: string
+                                        description: The lowest compute capability that matches, such as `"8.0"`.
+                                      maxComputeCapability:
+                                        maxLength: 4
+                                        pattern: ^[0-9]{1,2}\.[0-9]$
+                                        type: string
+                                        description: The highest compute capability that matches.
+                                      classes:
+                                        description: Names of GPU classes, such as `t4-sm75`.
+                                        items:
+                                          pattern: ^[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?$
+                                          type: string
+                                        maxItems: 32
+                                        type: array
+                                    type: object
+                                  precision:
+                                    enum:
+                                    - fp32
+                                    - fp16
+                                    type: string
+                                    description: Overrides `build.precision`.
+                                  profiles:
+                                    items:
+                                      additionalProperties:
+                                        properties:
+                                          min:
+                                            description: The smallest shape that the engine accepts, batch axis
+                                              included.
+                                            items:
+                                              maximum: 2147483647
+                                              minimum: 0
+                                              type: integer
+                                            maxItems: 8
+                                            type: array
+                                          opt:
+                                            description: The usual shape, for which TensorRT tunes.
+                                            items:
+                                              maximum: 2147483647
+                                              minimum: 0
+                                              type: integer
+                                            maxItems: 8
+                                            type: array
+                                          max:
+                                            description: The largest shape that the engine accepts.
+                                            items:
+                                              maximum: 2147483647
+                                              minimum: 0
+                                              type: integer
+                                            maxItems: 8
+                                            type: array
+                                        required:
+                                        - min
+                                        - opt
+                                        - max
+                                        type: object
+                                      maxProperties: 128
+                                      minProperties: 1
+                                      type: object
+                                    maxItems: 16
+                                    minItems: 1
+                                    type: array
+                                    description: Overrides `build.profiles`. Each of the model's own profiles must
+                                      lie within one of these, since a client cannot choose its pod.
+                                  instanceCount:
+                                    maximum: 64
+                                    minimum: 1
+                                    type: integer
+                                    description: Overrides `triton.instanceCount`.
+                                required:
+                                - selector
+                                type: object
+                              maxItems: 8
+                              type: array
+                          required:
+                          - runtimeName
+                          - runtime
+                          - sourceDigest
+                          type: object
+                          description: The revision that serves. If the node lacks its engine, its graph runs on
+                            the CPU.
+                        sources:
+                          description: Where that revision's files can be downloaded, if the node lacks them.
+                          items:
+                            description: A place to download a source or an engine from.
+                            properties:
+                              url:
+                                description: The URL of the files, at an agent or a source pod.
+                                type: string
+                              certificate:
+                                description: The SHA-256 of the server's certificate.
+                                type: string
+                              token:
+                                description: The token that the server asks for.
+                                type: string
+                              digest:
+                                description: The digest that the files must have.
+                                type: string
+                            required:
+                            - url
+                            - certificate
+                            - token
+                            - digest
+                            type: object
+                          type: array
+                      required:
+                      - id
+                      - gpuClass
+                      - baseline
+                      type: object
                   required:
                   - namespace
                   - model
@@ -1382,6 +2154,67 @@ spec:
                         - revision
                         - gpuClass
                         - state
+                        type: object
+                      type: array
+                    comparisons:
+                      description: One entry for each comparison that the node is told to run.
+                      items:
+                        properties:
+                          id:
+                            description: The order's `id`.
+                            type: string
+                          isRunning:
+                            description: Whether the node is working on it.
+                            type: boolean
+                          message:
+                            type: string
+                            description: What it waits for, while it neither runs nor has ended.
+                          difference:
+                            description: The result, once it has ended.
+                            properties:
+                              relativeError:
+                                minimum: 0
+                                type: number
+                                description: The worst output's relative error, as `enginefleet compare` measures
+                                  it. It is absent if nothing was compared, or if there is a `mismatch`.
+                              mismatch:
+                                maxLength: 400
+                                type: string
+                                description: 'How the answers differ, where no number can say it: NaN, infinity,
+                                  another shape, or a failed request. It counts as past any limit.'
+                              output:
+                                maxLength: 400
+                                type: string
+                                description: The output that differs most. In a repository it is `MODEL/OUTPUT`.
+                              example:
+                                maxLength: 400
+                                type: string
+                                description: The value of that output that differs most, in both answers.
+                              localError:
+                                minimum: 0
+                                type: number
+                                description: The smallest limit at which `enginefleet compare` passes the worst
+                                  single value, slice and decision. It is present if that is above `relativeError`,
+                                  as when wrong scores lie beside large coordinates.
+                              localExample:
+                                maxLength: 400
+                                type: string
+                                description: That value, slice or decision.
+                              realSamples:
+                                type: boolean
+                                description: Whether the inputs were the spec's validation samples, rather than
+                                  generated ones.
+                              method:
+                                maxLength: 400
+                                type: string
+                                description: What was run, and where.
+                              notCompared:
+                                maxLength: 400
+                                type: string
+                                description: What may have changed the answers and was not measured, and why.
+                            type: object
+                        required:
+                        - id
                         type: object
                       type: array
                     interfaces:

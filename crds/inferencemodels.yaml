@@ -1736,36 +1736,98 @@ spec:
                       got a request.
                     properties:
                       relativeError:
+                        minimum: 0
                         type: number
                         description: The worst output's relative error, as `enginefleet compare` measures it. It
                           is absent if nothing was compared, or if there is a `mismatch`.
                       mismatch:
+                        maxLength: 400
                         type: string
                         description: 'How the answers differ, where no number can say it: NaN, infinity, another
                           shape, or a failed request. It counts as past any limit.'
                       output:
+                        maxLength: 400
                         type: string
                         description: The output that differs most. In a repository it is `MODEL/OUTPUT`.
                       example:
+                        maxLength: 400
                         type: string
                         description: The value of that output that differs most, in both answers.
+                      localError:
+                        minimum: 0
+                        type: number
+                        description: The smallest limit at which `enginefleet compare` passes the worst single value,
+                          slice and decision. It is present if that is above `relativeError`, as when wrong scores
+                          lie beside large coordinates.
+                      localExample:
+                        maxLength: 400
+                        type: string
+                        description: That value, slice or decision.
                       realSamples:
                         type: boolean
                         description: Whether the inputs were the spec's validation samples, rather than generated
                           ones.
-                      notCompared:
+                      method:
+                        maxLength: 400
                         type: string
-                        description: What `relativeError` does not cover, and why.
+                        description: What was run, and where.
+                      notCompared:
+                        maxLength: 400
+                        type: string
+                        description: What may have changed the answers and was not measured, and why.
                       release:
-                        description: The canary's release ID.
+                        description: The canary's name.
                         type: string
                       baseline:
-                        description: The ID of the release that it was compared with.
+                        description: The release that it was compared with.
                         type: string
+                      retry:
+                        type: string
+                        description: A hash of the model's `enginefleet.dev/retry` annotation at the time. A new
+                          value compares a held canary again.
                     required:
                     - release
                     - baseline
                     type: object
+                  releases:
+                    description: The serving release and the canary, side by side. The counts are refreshed about
+                      every 15 seconds.
+                    items:
+                      description: What one release has answered since the canary started, or last got another share.
+                      properties:
+                        release:
+                          description: The release's name.
+                          type: string
+                        pods:
+                          description: Its ready pods.
+                          type: integer
+                        trafficPercent:
+                          description: Its share of the requests.
+                          type: integer
+                        requests:
+                          type: integer
+                          description: Its inference requests, less those that were the client's mistake. It is
+                            absent while no router can be read.
+                        errors:
+                          type: integer
+                          description: Those that ended in a server error.
+                        p50Ms:
+                          type: number
+                          description: The median time of its good answers, from the routers. It may be up to 9%
+                            too high.
+                        p99Ms:
+                          type: number
+                          description: The time within which it gave 99% of them.
+                      required:
+                      - release
+                      - pods
+                      - trafficPercent
+                      type: object
+                    type: array
+                  countedAt:
+                    format: date-time
+                    type: string
+                    description: When those counts last changed.
                 required:
                 - revision
                 - trafficPercent
@@ -6770,32 +6832,55 @@ spec:
                       stays until the next canary.
                     properties:
                       relativeError:
+                        minimum: 0
                         type: number
                         description: The worst output's relative error, as `enginefleet compare` measures it. It
                           is absent if nothing was compared, or if there is a `mismatch`.
                       mismatch:
+                        maxLength: 400
                         type: string
                         description: 'How the answers differ, where no number can say it: NaN, infinity, another
                           shape, or a failed request. It counts as past any limit.'
                       output:
+                        maxLength: 400
                         type: string
                         description: The output that differs most. In a repository it is `MODEL/OUTPUT`.
                       example:
+                        maxLength: 400
                         type: string
                         description: The value of that output that differs most, in both answers.
+                      localError:
+                        minimum: 0
+                        type: number
+                        description: The smallest limit at which `enginefleet compare` passes the worst single value,
+                          slice and decision. It is present if that is above `relativeError`, as when wrong scores
+                          lie beside large coordinates.
+                      localExample:
+                        maxLength: 400
+                        type: string
+                        description: That value, slice or decision.
                       realSamples:
                         type: boolean
                         description: Whether the inputs were the spec's validation samples, rather than generated
                           ones.
-                      notCompared:
+                      method:
+                        maxLength: 400
                         type: string
-                        description: What `relativeError` does not cover, and why.
+                        description: What was run, and where.
+                      notCompared:
+                        maxLength: 400
+                        type: string
+                        description: What may have changed the answers and was not measured, and why.
                       release:
-                        description: The canary's release ID.
+                        description: The canary's name.
                         type: string
                       baseline:
-                        description: The ID of the release that it was compared with.
+                        description: The release that it was compared with.
                         type: string
+                      retry:
+                        type: string
+                        description: A hash of the model's `enginefleet.dev/retry` annotation at the time. A new
+                          value compares a held canary again.
                     required:
                     - release
                     - baseline

@@ -10,7 +10,7 @@ rules:
     by: [namespace, model, gpu_class, stage, reason]
     expr: >-
       enginefleet_model_failure{stage=~"Fetch|Check|Build|Verify",
-      reason!~"AccuracyLoss|ServingFailedEngine|InterfaceChanged"}
+      reason!~"AccuracyLoss|ServingFailedEngine|InterfaceChanged|Canary.*"}
     summary: No engine could be made for a model.
     description: >-
       {{ $labels.namespace }}/{{ $labels.model }} failed at stage {{ $labels.stage }}
@@ -104,10 +104,10 @@ rules:
 
   - alert: CanaryWithdrawn
     by: [namespace, model, reason]
-    expr: enginefleet_model_failure{reason="CanaryFailed"}
-    summary: A canary was taken out of traffic for its server errors.
+    expr: enginefleet_model_failure{reason=~"CanaryFailed|CanaryDiffers|CanaryNotCompared"}
+    summary: A canary gets no requests, because of its server errors or its answers.
     description: >-
-      The last good release of {{ $labels.namespace }}/{{ $labels.model }} has all requests again.
+      The last good release of {{ $labels.namespace }}/{{ $labels.model }} has all requests: {{ $labels.reason }}.
       Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
 
   - alert: ModelAccessBroken

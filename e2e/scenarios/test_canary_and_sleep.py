@@ -1,5 +1,6 @@
 """Two replicas on the cluster's two GPUs, behind the router."""
 
+import json
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -7,8 +8,10 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
+import requests
 from tritonclient.utils import InferenceServerException
 
+from e2e.clients.load import steady_load
 from e2e.cluster.shell import CommandError, wait_until
 from e2e.disruptions import policies
 from e2e.harness.changes import BAD_ENV
@@ -46,20 +49,59 @@ def await_sleep(lab):
     wait_until("the pods to go", lambda: not lab.kubectl("get", "pods", "-l=enginefleet.dev/role=server", "-o=name"))
 
 
-def test_a_canary_on_a_full_cluster_gets_its_share_and_is_promoted(served):
+def answer_of(lab, release=None):
+    """Returns the factor of the model that answers, and the release that the answer names."""
+    with lab.address("model", "http") as address:
+        headers = {"enginefleet-release": release} if release else {}
+        answer = requests.post(
+            f"http://{address}/v2/models/model/infer", json=tiny.X_AS_JSON, headers=headers, timeout=30
+        )
+    return answer.json()["outputs"][0]["data"][0], answer.headers["enginefleet-release"]
+
+
+def test_a_canary_past_the_limit_is_withdrawn_before_its_first_request(served):
+    good, pods = served.model("model").spec.storage_uri, served.pod_names("model")
+    with steady_load(served, "model") as tallies:
+        wild = served.host(tiny.times(2 * 6324 / 0.35))
+        served.edit("model", storageUri=wild, canaryTrafficPercent=50, rollout={"maxCanaryDifference": 0.6})
+        failure = served.wait_failure("model", "CanaryDiffers")
+    assert re.search(r"relative error 18100 in output 'y'.* in place of ", failure.message)
+    assert "Run: both engines, through Triton" in failure.evidence
+    assert served.model("model").status.condition("Stalled")
+    assert "relative error 18100" in served.cli("explain", "model")
+    assert [(set(tally.factors), tally.failures) for tally in tallies.values()] == [({2}, [])] * len(tallies)
+    assert served.pod_names("model") == pods
+    served.edit("model", storageUri=good, canaryTrafficPercent=None)
+
+
+def test_a_canary_on_a_full_cluster_shows_its_difference_gets_its_share_and_is_promoted(served):
     with keeps_serving(served, "model", at_least=1), policies.competing_pod(served, "pending"):
-        served.edit("model", storageUri=served.host(tiny.times(3)), canaryTrafficPercent=20)
+        with statuses(served, "model") as seen:
+            served.edit("model", storageUri=served.host(tiny.times(3)), canaryTrafficPercent=0)
+            status = served.wait("model", has_canary(0))
+        first = next(status.canary for status in seen if status.canary)
+        assert (first.available_replicas, first.difference.relative_error) == (0, 0.5)
+        assert answer_of(served, first.release) == (3, first.release)
+        assert {answer_of(served) for _ in range(10)} == {(2, status.serving_release)}
+
+        served.edit("model", canaryTrafficPercent=20)
         assert is_ready(served.wait("model", has_canary(20)))
         for protocol in PROTOCOLS:
             factors = answers(served, 200, protocol=protocol)
             assert factors.keys() == {2, 3}, factors
             assert 15 <= factors[3] <= 70, factors
+        served.wait("model", lambda status: sum(row.requests for row in status.canary.releases) == 400, 40)
+        old, new = json.loads(served.cli("status", "model", "--output=json"))["models"][0]["canary"]["releases"]
+        assert old["requests"] > new["requests"] >= 30
+        assert all(row["errors"] == 0 < row["p50Ms"] <= row["p99Ms"] for row in (old, new))
+        print(table := served.cli("status", "model"))
+        assert re.search(rf"{first.release} +canary +1 +20% +{new['requests']} +0 .* ms +0.5", table)
 
         served.edit("model", canaryTrafficPercent=0)
         served.wait("model", has_canary(0))
         wait_until("the canary to be out of traffic", lambda: answers(served, 50) == {2: 50}, 10)
 
-        served.edit("model", canaryTrafficPercent=None)
+        served.edit("model", canaryTrafficPercent=None, rollout={"maxCanaryDifference": None})
         served.wait("model", lambda status: status.state == "Ready")
     assert answers(served, 20) == {3: 20}
 

@@ -132,7 +132,7 @@ def test_a_canary_gets_its_share_of_chats_and_a_sleeping_model_wakes_for_one(lab
         weights = checkpoints.llama_tensors(checkpoints.TINY_LLAMA)
         checkpoints.write_tensors(other / "model.safetensors", weights | {"lm_head.weight": -weights["lm_head.weight"]})
         apply_example(NAME, other, ROUTED | {"canaryTrafficPercent": 50, "storageUri": "hf://team/second"})
-        lab.wait(NAME, lambda status: status.state == "Canary")
+        assert lab.wait(NAME, lambda status: status.state == "Canary").canary.difference.relative_error > 0.9
         assert 10 <= sum(said(client).message.content == first for _ in range(60)) <= 50
 
         lab.edit(NAME, canaryTrafficPercent=100, sleepAfterSeconds=5)

@@ -45,6 +45,7 @@ CASES = [
     Case("ModelWaitingTooLong", "model_wait_overdue", MODEL | {"reason": "WaitingForGpu"}, 5),
     failure("CanaryWithdrawn", "Load", "CanaryFailed", fires_after=1, gpu_class=""),
     failure("ModelAccessBroken", "Access", "TokenSecretMissing", gpu_class=""),
+    failure("CanaryWithdrawn", "Verify", "CanaryDiffers", fires_after=1, gpu_class=""),
     Case("ServerRestarted", "model_restarted", MODEL | {"reason": "IllegalMemoryAccess"}, 1),
     Case("AgentSilent", "agent_up", AGENT, 15, 0),
 ]

@@ -1,4 +1,4 @@
-"""Runs the build and verification steps here, with NVIDIA's compiler, the real Triton and the stand-in backend."""
+"""Runs the agent's steps here, with NVIDIA's compiler, the real Triton and the stand-in backend."""
 
 import os
 import subprocess
@@ -9,7 +9,16 @@ from pathlib import Path
 
 from e2e.cluster.shell import REPOSITORY
 from e2e.simulation import gpus, host, libraries
-from enginefleet.engine.task import BUILT_FILE, ENGINE_DIRECTORY, VERIFIED_FILE, BuildResult, Task, VerificationResult
+from enginefleet.api.difference import Difference
+from enginefleet.engine.task import (
+    BUILT_FILE,
+    DIFFERENCE_FILE,
+    ENGINE_DIRECTORY,
+    VERIFIED_FILE,
+    BuildResult,
+    Task,
+    VerificationResult,
+)
 from tests.router.tritons import _SERVER, _installed
 
 _TRITONSERVER = """#!/bin/sh
@@ -66,9 +75,14 @@ class SimulatedGpu:
             return None
         return VerificationResult.model_validate_json((directory / VERIFIED_FILE).read_bytes())
 
-    def _run(self, step: str, task: Task, directory: Path) -> bool:
+    def compare(self, task: Task) -> Difference:
+        directory = self.directory / f"compare-{len([*self.directory.glob('compare-*')])}"
+        assert self._run("step", task, directory, "comparison"), self.log
+        return Difference.model_validate_json((directory / DIFFERENCE_FILE).read_bytes())
+
+    def _run(self, step: str, task: Task, directory: Path, package: str = "") -> bool:
         directory.mkdir()
-        module = f"enginefleet.engine.{'model_repository' if task.revision.members else 'onnx'}.{step}"
+        module = f"enginefleet.engine.{package or ('model_repository' if task.revision.members else 'onnx')}.{step}"
         done = subprocess.run(
             [sys.executable, "-c", _STEP, module, self.directory / "tools/backends"],
             input=task.model_dump_json(),

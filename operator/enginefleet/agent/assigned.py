@@ -1,7 +1,7 @@
 """Describes the engines that are assigned to this node, and what keeps each from being built. It does no I/O."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from enginefleet.agent.cache.records import EngineManifest
@@ -67,6 +67,20 @@ class AssignedEngine:
     def retry_key(self) -> str:
         """A hash of the retry token, the driver and the GPUs. A permanent failure is retried only when it changes."""
         return fingerprint([self.assignment.retry, self.driver, sorted(gpu.uuid for gpu in self.gpus)])
+
+    @property
+    def comparison_id(self) -> str:
+        """The ID of the comparison that is ordered for this engine, or an empty string."""
+        order = self.assignment.comparison
+        return order.id if order and order.gpu_class == self.gpu_class else ""
+
+    @property
+    def baseline(self) -> Self | None:
+        """The engine that this one is compared with, which the node need not hold."""
+        if not (self.comparison_id and (order := self.assignment.comparison)):
+            return None
+        revision = order.baseline.replace(samples_digest=None)  # the canary's samples are used
+        return replace(self, assignment=self.assignment.replace(revision=revision, sources=order.sources))
 
     def is_met_by(self, manifest: EngineManifest | None) -> bool:
         """Whether the published engine was verified with this driver on all of these GPUs."""

@@ -22,11 +22,19 @@ from enginefleet.agent.cache.runtime_cache import RuntimeCache
 from enginefleet.agent.gpus.inventory import GpuDiscovery, Inventory
 from enginefleet.agent.jobs.attempts import AttemptTracker
 from enginefleet.agent.jobs.benchmark import BenchmarkJob, BenchmarkScheduler
+from enginefleet.agent.jobs.comparison import ComparisonJob, ComparisonTracker
 from enginefleet.agent.jobs.engine_job import EngineJob, JobProgress
 from enginefleet.agent.jobs.errors import DISK_REASONS, problem_of
 from enginefleet.agent.sandbox.isolation import why_not_isolated
 from enginefleet.agent.settings import AgentSettings
-from enginefleet.api.gpunode import PROTOCOL_VERSION, AgentReport, EngineReport, EngineState, GpuNodeSpec
+from enginefleet.api.gpunode import (
+    PROTOCOL_VERSION,
+    AgentReport,
+    ComparisonReport,
+    EngineReport,
+    EngineState,
+    GpuNodeSpec,
+)
 from enginefleet.api.names import holder_prefix
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.api.waits import WaitReason
@@ -52,7 +60,7 @@ class Agent:
         self._pod_resources.follow(wake)
         self._gpu_memory, self._benchmarks = GpuMemoryTracker(settings.cache), BenchmarkScheduler()
         self._allocator = GpuAllocator(settings, self._pod_resources, self._gpu_memory)
-        self._attempts = AttemptTracker(earlier)
+        self._attempts, self._comparisons = AttemptTracker(earlier), ComparisonTracker(earlier)
         self._job: EngineJob | None = None
         self._can_isolate = False
 
@@ -76,10 +84,14 @@ class Agent:
         assignments = [each for each in (spec.revisions if spec else []) if each.revision.runtime_name == ours]
         wanted = assigned_engines(assignments, inventory, self._settings.runtime)
         wanted_keys = {assigned.key for assigned in wanted}
-        if self._job and self._job.assigned.key not in wanted_keys:
+        ordered = {assigned.comparison_id: assigned for assigned in wanted if assigned.comparison_id}
+        self._comparisons.prune(ordered)
+        is_called_off = isinstance(self._job, ComparisonJob) and self._job.assigned.comparison_id not in ordered
+        if self._job and (is_called_off or self._job.assigned.key not in wanted_keys):
             self._job.cancelled.set()
         if spec:
-            self._cache.sweep(assignments + ([self._job.assigned.assignment] if self._job else []), spec.retain)
+            in_use = [self._job.assigned, self._job.assigned.baseline] if self._job else []
+            self._cache.sweep(assignments + [each.assignment for each in in_use if each], spec.retain)
         problems = [*inventory.problems, *filter(None, [self._cache.problem(), self._isolation_problem()])]
 
         manifests = self._intact_manifests(wanted)
@@ -93,8 +105,11 @@ class Agent:
         blocking_problem = next(
             (problem for problem in problems if problem.reason != Reason.GPU_LOST), inventory.probe_failure
         )
-        states = {assigned.key: self._advance(assigned, blocking_problem) for assigned in unmet}
-        waits = {wait.reason for wait in states.values() if isinstance(wait, EngineWait)}
+        # A comparison is short, so it goes ahead of the builds that no pod waits for.
+        states = {each.key: self._advance(each, blocking_problem) for each in unmet if each.assignment.urgent}
+        comparing = {key: self._compare(assigned, blocking_problem) for key, assigned in ordered.items()}
+        states |= {each.key: self._advance(each, blocking_problem) for each in unmet if each.key not in states}
+        waits = {wait.reason for wait in (*states.values(), *comparing.values()) if isinstance(wait, EngineWait)}
         if not self._job and WaitReason.RESERVING_GPU not in waits:
             self._allocator.drop_reservation()
         met = [assigned for assigned in wanted if assigned.key not in states]
@@ -107,7 +122,11 @@ class Agent:
             else self._ready(assigned, manifests[assigned.key])
             for assigned in wanted
         ]
-        return self._report(inventory, problems, engines, manifests)
+        comparisons = [
+            ComparisonReport(id=key, message=state.message) if isinstance(state, EngineWait) else state
+            for key, state in comparing.items()
+        ]
+        return self._report(inventory, problems, engines, manifests).replace(comparisons=comparisons)
 
     def _isolation_problem(self) -> Problem | None:
         """Returns a problem if builds cannot be sandboxed. No build starts then, but published engines keep serving."""
@@ -127,6 +146,8 @@ class Agent:
         if isinstance(job, BenchmarkJob):
             if not job.cancelled.is_set():
                 self._benchmarks.finish(job.assigned)
+        elif isinstance(job, ComparisonJob):
+            self._comparisons.record(job)
         elif job.needed_bytes:
             self._gpu_memory.record_need(job.assigned, job.needed_bytes)
         elif job.problem:
@@ -152,7 +173,7 @@ class Agent:
 
         Returns None if the last attempt failed and no retry is due.
         """
-        if self._job and self._job.assigned.key == assigned.key and not isinstance(self._job, BenchmarkJob):
+        if type(self._job) is EngineJob and self._job.assigned.key == assigned.key:
             return self._job.progress
         if assigned.assignment.revision.is_outdated:
             message = "an earlier release of enginefleet made this engine, so this node cannot verify it again"
@@ -179,6 +200,23 @@ class Agent:
         if isinstance(choice, EngineWait):
             return choice
         return self._start(EngineJob, assigned, choice, may_compile(assigned, failure)).progress
+
+    def _compare(self, assigned: AssignedEngine, blocking_problem: Problem | None) -> ComparisonReport | EngineWait:
+        """Starts the comparison that is ordered for this engine if it can start, and returns its state."""
+        running = ComparisonReport(id=assigned.comparison_id, is_running=True)
+        if isinstance(self._job, ComparisonJob) and self._job.assigned.comparison_id == running.id:
+            return running
+        if report := self._comparisons.report(running.id):
+            return report
+        if blocking_problem:
+            return EngineWait.on(blocking_problem)
+        if self._job:
+            return EngineWait(WaitReason.QUEUED, "this node is working on another engine")
+        choice = self._allocator.acquire(assigned, self._discovery.inventory(_FRESH_MEMORY_SECONDS), ())
+        if isinstance(choice, EngineWait) and choice.reason in (WaitReason.QUEUED, WaitReason.RESERVING_GPU):
+            return choice
+        self._start(ComparisonJob, assigned, UseGpus(()) if isinstance(choice, EngineWait) else choice, False)
+        return running
 
     def _schedule_benchmark(
         self,

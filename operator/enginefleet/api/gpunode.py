@@ -6,6 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from enginefleet.api.difference import Difference
 from enginefleet.api.interface import Interface, Measurements
 from enginefleet.api.problem import Problem
 from enginefleet.api.revision import Revision
@@ -43,6 +44,19 @@ class EngineOrder(Schema):
     """Whether this node may compile. Otherwise it copies from `peers`, or waits for them."""
     peers: list[Offer] = []
     """The nodes to copy the engine from."""
+
+
+class ComparisonOrder(Schema):
+    """Tells a node to compare the answers of a canary's revision with those of the revision that serves."""
+
+    id: str
+    """A hash of both revisions and of the model's `enginefleet.dev/retry` annotation."""
+    gpu_class: str
+    """The GPU class whose engines are compared."""
+    baseline: Revision
+    """The revision that serves. If the node lacks its engine, its graph runs on the CPU."""
+    sources: list[Offer] = []
+    """Where that revision's files can be downloaded, if the node lacks them."""
 
 
 class Assignment(Schema):
@@ -83,6 +97,8 @@ class Assignment(Schema):
     """A hash of the model's `enginefleet.dev/retry` annotation. A new value clears earlier failures."""
     recheck: str = ""
     """A new value makes the agent verify the checksums of the plans on disk again."""
+    comparison: ComparisonOrder | None = None
+    """The comparison to run, on the one node that was chosen for it."""
 
     @property
     def cache_owner(self) -> str:
@@ -203,6 +219,17 @@ class EngineReport(Measurements):
     """How long compiling took."""
 
 
+class ComparisonReport(Schema):
+    id: str
+    """The order's `id`."""
+    is_running: bool = False
+    """Whether the node is working on it."""
+    message: str | None = None
+    """What it waits for, while it neither runs nor has ended."""
+    difference: Difference | None = None
+    """The result, once it has ended."""
+
+
 class Reservation(Schema):
     """GPUs to keep from the scheduler while a build runs."""
 
@@ -244,6 +271,8 @@ class AgentReport(Schema):
     """Each whole GPU or MIG instance of the node."""
     engines: list[EngineReport] = []
     """One entry for each revision and GPU class that the node holds or works on."""
+    comparisons: list[ComparisonReport] = []
+    """One entry for each comparison that the node is told to run."""
     interfaces: dict[str, Interface] = {}
     """The inputs and outputs of each revision on disk, by the revision's name."""
     sources: list[str] = []

@@ -381,8 +381,27 @@ class Waiting(Schema):
     """When the wait began."""
 
 
+class ReleaseTraffic(Schema):
+    """What one release has answered since the canary started, or last got another share."""
+
+    release: str
+    """The release's name."""
+    pods: int
+    """Its ready pods."""
+    traffic_percent: int
+    """Its share of the requests."""
+    requests: int | None = None
+    """Its inference requests, less those that were the client's mistake. It is absent while no router can be read."""
+    errors: int | None = None
+    """Those that ended in a server error."""
+    p50_ms: float | None = None
+    """The median time of its good answers, from the routers. It may be up to 9% too high."""
+    p99_ms: float | None = None
+    """The time within which it gave 99% of them."""
+
+
 class CanaryStatus(Schema):
-    """A canary's share of the requests, and its pods."""
+    """A canary's share of the requests, its pods, and how it compares with the release that serves."""
 
     release: str = ""
     """The canary's name. `servingRelease` has the other requests."""
@@ -396,6 +415,10 @@ class CanaryStatus(Schema):
     """The canary's ready pods. Where no GPU is free, it has only one."""
     difference: CanaryDifference | None = None
     """How far the canary's answers are from the serving release's, measured before it got a request."""
+    releases: list[ReleaseTraffic] = []
+    """The serving release and the canary, side by side. The counts are refreshed about every 15 seconds."""
+    counted_at: datetime | None = None
+    """When those counts last changed."""
 
 
 class InterfaceChange(Schema):

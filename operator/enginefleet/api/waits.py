@@ -95,6 +95,14 @@ class WaitReason(StrEnum):
         Stage.BUILD,
         "Engines are still being made. `enginefleet status MODEL` shows what each GPU class is doing.",
     )
+    COMPARISON = (
+        "ComparingCanary",
+        600,
+        Stage.VERIFY,
+        "No node has compared the canary's answers with the serving release's. Check that the agents are ready, and "
+        "see what the node is busy with in `kubectl describe gpunode NODE`. To go on without the comparison, remove "
+        "rollout.maxCanaryDifference.",
+    )
     CAPACITY = (
         "WaitingForCapacity",
         15,

@@ -35,6 +35,8 @@ def notes_of(model: InferenceModel) -> list[str]:
         notes.append(_autoscaling_note(model, autoscaling))
     if canary := status.canary:
         notes.append(f"The canary is release {canary.release}. The other requests go to {status.serving_release}")
+        if difference := canary.difference:
+            notes.append(f"Its difference: {difference.summary}")
     if status.placeholders:
         notes.append(f"Placeholder pods ask an autoscaler for room for {status.placeholders} more")
     if status.access and status.access.callers:

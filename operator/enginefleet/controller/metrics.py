@@ -1,6 +1,6 @@
 """The operator's Prometheus metrics, built from the current plans at each scrape so that no series goes stale.
 
-Labels hold only the names of models, GPU classes, nodes and runtimes, and reasons from a fixed list.
+Labels hold only the names of models, releases, GPU classes, nodes and runtimes, and reasons from a fixed list.
 """
 
 from collections import Counter
@@ -42,6 +42,10 @@ GAUGES = {
     "model_wait_overdue": ((*_MODEL, "reason"), "1 while a wait has lasted longer than is normal."),
     "model_restarted": ((*_MODEL, "reason"), "1 for an hour after a server has crashed and come back."),
     "model_failure": ((*_CLASS, "stage", "reason"), "1 for each current failure."),
+    "model_canary_difference": (
+        (*_MODEL, "release"),
+        "The smallest maxCanaryDifference that a running or withdrawn canary is within, or +Inf if there is none.",
+    ),
     "model_latency_target_seconds": (_MODEL, "The target of autoscaling."),
     "model_slowdown_ratio": (_MODEL, "How many times as long real requests take as those that verification timed."),
     "model_priced": (_MODEL, "1 if costs are in the currency of the prices, and 0 if in GPU hours."),
@@ -115,6 +119,10 @@ def _model_samples(plan: PlanRecord) -> Iterator[Sample]:
     else:
         yield from (("model_wait_overdue", (*model, f.reason), 1) for f in plan.failures if f.reason in _WAITS)
     yield from (("model_restarted", (*model, w.reason), 1) for w in status.warnings or [] if w.reason in _REASONS)
+    difference = status.history.canary_difference
+    is_undecided = difference and difference.release == status.target_release != status.serving_release
+    if difference and is_undecided and difference.smallest_limit is not None:
+        yield "model_canary_difference", (*model, difference.release), difference.smallest_limit
     failures = (failure for failure in plan.failures if failure.reason not in _WAITS)
     for labels in sorted({(f.gpu_class or "", f.stage.value, _known(f.reason)) for f in failures}):
         yield "model_failure", (*model, *labels), 1

@@ -367,6 +367,20 @@ class Reason(StrEnum):
         "Correct the change or roll it back. If the errors had another cause, set the annotation "
         "enginefleet.dev/retry to a new value to try it again.",
     )
+    CANARY_DIFFERS = (
+        "CanaryDiffers",
+        _PERMANENT,
+        "The canary's answers are too far from the serving release's, so it gets no requests. If the change is wrong, "
+        "put the spec back. If the difference is intended, raise or remove rollout.maxCanaryDifference. Generated "
+        "inputs may differ more than real ones, which validation.samplesUri supplies.",
+    )
+    CANARY_NOT_COMPARED = (
+        "CanaryNotCompared",
+        _PERMANENT,
+        "A part of the change could not be compared, so the canary gets no requests. Remove "
+        "rollout.maxCanaryDifference, and judge it yourself with canaryTrafficPercent: 0. If the cause has passed, set "
+        "the annotation enginefleet.dev/retry to a new value to compare again.",
+    )
     MAX_REPLICAS_REACHED = (
         "MaxReplicasReached",
         _TRANSIENT,

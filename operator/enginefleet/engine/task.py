@@ -19,6 +19,7 @@ NETWORK_FILE = "network.json"
 DECISIONS_FILE = "decisions.json"
 TIMING_CACHE_FILE = "timing.cache"
 VERIFIED_FILE = "verified.json"
+DIFFERENCE_FILE = "difference.json"
 SUBJECT_FILE = "subject.txt"
 PLANS_DIRECTORY = "plans"  # in ENGINE_DIRECTORY, for a model repository
 PROGRESS_PREFIX = "progress: "
@@ -28,7 +29,8 @@ class Task(Schema):
     """The input of a step, read from standard input. The step writes its results into its working directory.
 
     A build leaves plain files under ENGINE_DIRECTORY, BUILT_FILE among them, and may update TIMING_CACHE_FILE. A
-    verification leaves VERIFIED_FILE. While SUBJECT_FILE exists, it names the model that a failure concerns.
+    verification leaves VERIFIED_FILE, and a comparison DIFFERENCE_FILE. While SUBJECT_FILE exists, it names the model
+    that a failure concerns.
     """
 
     model: str
@@ -45,7 +47,9 @@ class Task(Schema):
     earlier_plans: dict[str, Path] = {}
     """The plans of an earlier engine that can be reused, by key."""
     engine: Path | None = None
-    """The ENGINE_DIRECTORY to verify."""
+    """The ENGINE_DIRECTORY to verify or compare. A comparison without one runs the graph on the CPU."""
+    baseline: "Task | None" = None
+    """For a comparison, the revision that serves."""
     published: EngineOptions | None = None
     """The model's own options, if `revision` has different profiles for this GPU class."""
     verbose: bool = False

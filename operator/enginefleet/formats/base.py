@@ -41,6 +41,9 @@ class Format(Protocol):
     """The module that compiles. The agent runs it as an unprivileged subprocess, on an `engine.task.Task`."""
     verify_step: str
     """The module that verifies, run like `build_step`."""
+    compare_step: str | None
+    """The module that compares a canary with the serving revision, run like `build_step`. Without one, the operator
+    compares the `answerHashes` from their verifications."""
     graph_file: str | None
     """The name under which the file is saved, where the model is one ONNX graph with its weights beside it."""
     late_files: tuple[str, ...]
@@ -97,6 +100,9 @@ class Format(Protocol):
 
     def lost_limits(self, before: Revision, after: Revision) -> list[str]:
         """Describes each limit on a request that `after`, of this format, lowers, and that no tensor's shape shows."""
+
+    def why_other_prompts(self, before: Revision, after: Revision) -> str | None:
+        """Returns why the `answerHashes` of two revisions of this format are not of the same prompts, if so."""
 
     def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
         """Returns the values that `enginefleet infer` sends for the inputs for which zeros will not do."""

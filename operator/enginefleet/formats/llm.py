@@ -27,6 +27,7 @@ _CONFIG_FILE, _LARGEST_CONFIG_BYTES = "config.json", 16 << 20
 class TensorrtLlm:
     build_step = "enginefleet.engine.llm.build"
     verify_step = "enginefleet.engine.llm.verify"
+    compare_step: str | None = None
     graph_file: str | None = None
     late_files: tuple[str, ...] = files.CHAT_TEMPLATES
     local_checks: tuple[str, ...] = ()
@@ -118,6 +119,19 @@ class TensorrtLlm:
         if new.max_num_tokens < min(old.max_seq_len, new.max_seq_len) - 1:
             limits["maxNumTokens"] = (old.max_num_tokens, new.max_num_tokens)
         return [f"{name} is now {now} tokens, not {was}" for name, (was, now) in limits.items() if now < was]
+
+    def why_other_prompts(self, before: Revision, after: Revision) -> str | None:
+        assert before.checkpoint
+        assert after.checkpoint
+        try:
+            old, new = (
+                resolve_limits(before.checkpoint, before.engine.llm),
+                resolve_limits(after.checkpoint, after.engine.llm),
+            )
+        except Failure as failure:
+            return f"the serving release has options that are now refused: {failure.message}"
+        is_same = (old.longest_verified_prompt, old.images) == (new.longest_verified_prompt, new.images)
+        return None if is_same else "maxInputLen or the number of images changed, and with it verification's prompts"
 
     def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
         # Where a model takes several images, the text must say where each goes.

@@ -29,6 +29,7 @@ class Onnx:
 
     build_step = "enginefleet.engine.onnx.build"
     verify_step = "enginefleet.engine.onnx.verify"
+    compare_step: str | None = "enginefleet.engine.comparison.step"
     graph_file: str | None = MODEL_FILE
     late_files: tuple[str, ...] = ()
     local_checks: tuple[str, ...] = ("enginefleet.engine.onnx.local_check:check_graph",)
@@ -102,6 +103,9 @@ class Onnx:
         batches = sum(max(m.max_batch_size, 1) if not m.joining or m.joining.enabled else 1 for m in models)
         by_speed = min(math.ceil(speed * WORK_SECONDS), DEFAULT_REQUEST_LIMIT) if speed else DEFAULT_REQUEST_LIMIT
         return max(2 * batches * revision.most_instances, by_speed)
+
+    def why_other_prompts(self, before: Revision, after: Revision) -> str | None:
+        return None
 
     def example_values(self, spec: ModelSpec, interface: Interface) -> Mapping[str, Sequence[float | str]]:
         # A mask of zeros hides everything, and a mean over nothing is NaN.

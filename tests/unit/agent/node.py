@@ -54,8 +54,9 @@ class Node:
         )
         self.agent = Agent(self.settings, self.cache, earlier, lambda: None)
 
-    def subprocesses(self, build=_BUILD, verify=_VERIFY, store="") -> None:
+    def subprocesses(self, build=_BUILD, verify=_VERIFY, store="", compare="") -> None:
         cases = f"*build) read -r task; {build};; *verify) read -r task; {verify};; *store*) {store};;"
+        cases += f" *comparison*) read -r task; {compare};;"
         self.python.write_text(f'#!/bin/sh\ncase "$*" in {cases} esac\n')
         self.python.chmod(0o755)
 

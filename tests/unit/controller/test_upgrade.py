@@ -129,6 +129,13 @@ def test_an_upgrade_rebuilds_from_the_nodes_own_source_and_rolls_out(earlier, ro
     assert all(MODEL_UID_LABEL in found["spec"]["selector"] for found in cluster.api.all(kinds.SERVICE))
 
 
+def test_an_upgrade_that_starts_as_a_canary_is_compared_with_the_outdated_revision(earlier):
+    cluster = earlier(alike(3), replicas=2, canaryTrafficPercent=10, rollout={"maxCanaryDifference": 0.01})
+    set_protocol(cluster, PROTOCOL_VERSION)
+    cluster.until(lambda: cluster.status().state == "Canary", 300)
+    assert cluster.status().canary.difference.relative_error == 0.001
+
+
 def test_an_engine_whose_rebuild_fails_the_accuracy_check_serves_on_with_a_reason_and_an_alert(earlier, monkeypatch):
     cluster = earlier(alike(3), replicas=2)
     pods, advance = cluster.serving(), cluster.agents._advance

@@ -30,7 +30,9 @@ class AssignedTokens:
         """
         assignments = self._assignments()
         peers = (peer for assignment in assignments for engine in assignment.engines for peer in engine.peers)
-        return any(offer.url == url for offer in chain(peers, *(assignment.sources for assignment in assignments)))
+        orders = (assignment.comparison for assignment in assignments)
+        sources = (each.sources for each in chain(assignments, orders) if each)
+        return any(offer.url == url for offer in chain(peers, *sources))
 
     def _owner(self, token: str, expected_hash: Callable[[Assignment], str]) -> str:
         for assignment in self._assignments():

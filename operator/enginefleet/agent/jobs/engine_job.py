@@ -93,7 +93,7 @@ class EngineJob(threading.Thread):
         log = self._cache.log(self.assigned.owner, self.assigned.assignment.revision.name, self.assigned.gpu_class)
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open(self._log_mode) as file:
-            print(f"{self.assigned}, using {', '.join(self.gpu_uuids)}", file=file)
+            print(f"{self.assigned}, using {', '.join(self.gpu_uuids) or 'no GPU'}", file=file)
         return Sandbox(
             self.gpu_uuids,
             self.assigned.assignment.timeout_seconds,

@@ -1,5 +1,6 @@
-"""The two steps of a job that need a GPU, each in a sandboxed subprocess: compiling an engine, and verifying it."""
+"""The steps of a job that need a GPU, each in a sandboxed subprocess: compiling, verifying and comparing engines."""
 
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -12,10 +13,12 @@ from enginefleet.agent.jobs.subprocesses import SubprocessPool
 from enginefleet.agent.sandbox.host_memory import memory_limit, reference_bytes
 from enginefleet.agent.sandbox.results import copy_result, copy_results, read_result
 from enginefleet.agent.watchdog import Watchdog
+from enginefleet.api.difference import Difference
 from enginefleet.api.problem import Scope, Stage
 from enginefleet.api.spec.sizes import check_size
 from enginefleet.engine.task import (
     BUILT_FILE,
+    DIFFERENCE_FILE,
     ENGINE_DIRECTORY,
     PLANS_DIRECTORY,
     TIMING_CACHE_FILE,
@@ -27,6 +30,21 @@ from enginefleet.engine.task import (
 from enginefleet.formats import FORMATS
 from enginefleet.transfer.cancellation import CancelCheck
 from enginefleet.transfer.tree import tree_bytes
+
+
+@dataclass(frozen=True)
+class RevisionFiles:
+    """One side of a comparison. Without an engine, its graph runs on the CPU."""
+
+    assigned: AssignedEngine
+    source: SourceFiles
+    engine: Artifact | None = None
+
+    @property
+    def task(self) -> Task:
+        assignment = self.assigned.assignment
+        task = Task.on_class(self.assigned.gpu_class, assignment.model, assignment.revision, self.source.model.files)
+        return task.replace(samples=self.source.samples, engine=self.engine and self.engine.files)
 
 
 class GpuSteps:
@@ -84,6 +102,16 @@ class GpuSteps:
             verified = VerificationResult.model_validate_json(read_result(process.directory / VERIFIED_FILE))
         check_size("the model's inputs, outputs and profiles", verified.interface)
         return verified
+
+    @at_stage(Stage.VERIFY)
+    def compare(self, canary: RevisionFiles, baseline: RevisionFiles) -> Difference:
+        assert self._format.compare_step
+        sources = sum(tree_bytes(side.source.model.files) for side in (canary, baseline))
+        # A graph on the CPU holds the activations that its engine would hold on the GPU.
+        limit = memory_limit(self._base_bytes, self._revision, sources) + (self._assigned.gpus[0].memory_mib << 20)
+        with self._subprocesses.take(self._format.compare_step) as process:
+            process.run(canary.task.replace(baseline=baseline.task, memory_limit_bytes=limit))
+            return Difference.model_validate_json(read_result(process.directory / DIFFERENCE_FILE))
 
     def _earlier_plans(self, task: Task, check: CancelCheck) -> dict[str, Path]:
         """Finds plans in this model's other cached engines for the networks of a repository that have not changed."""

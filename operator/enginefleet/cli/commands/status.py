@@ -14,6 +14,7 @@ from enginefleet.api.interface import Speed, SpeedBasis
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import ClassStatus
 from enginefleet.api.schema import Json
+from enginefleet.cli.canary_table import canary_table
 from enginefleet.cli.capacity_table import render_capacity
 from enginefleet.cli.cluster import read_model, with_cluster
 from enginefleet.cli.model_summary import notes_of, repository_rows, warnings_of
@@ -122,6 +123,8 @@ def _render_model(model: InferenceModel) -> list[RenderableType]:
         for line in rows:
             table.add_row(*map(Text, (line.name, line.backend, line.versions, line.note)))
         parts.append(table)
+    if model.status.canary and model.status.canary.releases:
+        parts.append(canary_table(model.status.canary))
     parts += [Text(note, "dim") for note in notes_of(model)]
     parts += [Text(f"Warning: {warning}", "yellow") for warning in warnings_of(model)]
     if (change := model.status.interface_change) and change.approve_command:

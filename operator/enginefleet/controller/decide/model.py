@@ -142,7 +142,18 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
 
     # Report all that in the status, and say what each node must hold.
     decisions = Decisions(
-        snapshot, source, target, placements, workload, scaling, rollout, traffic, placeholders, policies, steering
+        snapshot,
+        source,
+        target,
+        placements,
+        workload,
+        scaling,
+        rollout,
+        traffic,
+        placeholders,
+        policies,
+        steering,
+        routers,
     )
     status, failures = summarise(decisions)
     sleeper = as_sleeper(history, routers, workload)
@@ -156,7 +167,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         placements=placements,
         standby=standby.placements,
         requirements=node_requirements(
-            placements, standby.placements, source, steering.shares, workload, snapshot.tokens
+            placements, standby.placements, source, steering.shares, rollout.comparison, workload, snapshot.tokens
         ),
         revisions=frozenset([*(part.release.revision.name for part in placements), *standby.revisions]),
         objects=objects,

@@ -142,7 +142,10 @@ def _is_done(job: Assignment, gpu_node: GpuNodeView) -> bool:
 
 
 def _without_peers(spec: GpuNodeSpec) -> object:
-    jobs = [(job.revision.name, job.token, job.recheck, [e.gpu_class for e in job.engines]) for job in spec.revisions]
+    jobs = [
+        (job.revision.name, job.token, job.recheck, job.comparison, [e.gpu_class for e in job.engines])
+        for job in spec.revisions
+    ]
     return spec.protocol_version, spec.retain, spec.time_sliced, spec.admitted, jobs
 
 

@@ -43,7 +43,7 @@ class FileComparison:
     warnings: list[str]
 
 
-class _RequestError(Failure):
+class RequestError(Failure):
     """The second file fails on a request that the original answers."""
 
 
@@ -57,7 +57,7 @@ def compare_files(original: Path, other: Path, spec: ModelSpec, samples: Path | 
         check_external_data(other_graph, other.parent)
         warnings = _check_interface(inputs, graph, other_graph) + _why_not_built(other)
         in_fp16, quantized = has_type(other_graph, onnx.TensorProto.FLOAT16), quantized_graph(other, other_graph)
-        engine = _FileAsEngine(other, [value.name for value in graph.graph.output], in_fp16)
+        engine = FileAsEngine(other, [value.name for value in graph.graph.output], in_fp16)
     check_samples(inputs, spec.validation)
     from_file = read_sample_file(samples, inputs, f"the file {samples}") if samples else []
     sampler = Sampler(graph, inputs, spec.validation.samples, from_file)
@@ -90,7 +90,7 @@ def compare_files(original: Path, other: Path, spec: ModelSpec, samples: Path | 
 
     failures: dict[str, Failure] = {}
     check = AccuracyCheck(
-        engine.infer, reference, sampler, comparator, decisions, interface, trace, _RequestError, failures
+        engine.infer, reference, sampler, comparator, decisions, interface, trace, RequestError, failures
     )
     try:
         check.run(takes_any_shape=True)
@@ -103,11 +103,12 @@ def compare_files(original: Path, other: Path, spec: ModelSpec, samples: Path | 
     )
 
 
-class _FileAsEngine:
-    """The second file on ONNX Runtime, with FP16 results rounded as a GPU would round them."""
+class FileAsEngine:
+    """A file on ONNX Runtime, with FP16 results rounded as a GPU would round them."""
 
-    def __init__(self, path: Path, outputs: Sequence[str], in_fp16: bool) -> None:
-        self._path, self._outputs, edited = path, outputs, None
+    def __init__(self, path: Path, outputs: Sequence[str], in_fp16: bool, called: str | None = None) -> None:
+        """`called` is how a message refers to the file, by default by its path."""
+        self._name, self._outputs, edited = called or path, outputs, None
         if in_fp16:
             round_every_result(edited := read_inlined(path))
         self._reference = _load(lambda: OnnxRuntimeSession(path, edited, optimize=not in_fp16))
@@ -117,8 +118,8 @@ class _FileAsEngine:
             answer = self._reference.run(inputs)
         except Failure as failure:
             cause = " ".join(str(failure.__cause__).split())
-            message = f"{self._path} fails on inputs of shapes {shapes_of(inputs)}, which the original takes: {cause}"
-            raise _RequestError(Reason.ACCURACY_LOSS, message) from None
+            message = f"{self._name} fails on inputs of shapes {shapes_of(inputs)}, which the original takes: {cause}"
+            raise RequestError(Reason.ACCURACY_LOSS, message) from None
         return {name: answer[name] for name in self._outputs}
 
 

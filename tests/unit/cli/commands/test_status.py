@@ -163,6 +163,32 @@ def test_what_status_and_explain_both_say(fields, words):
     assert words.removeprefix("Warning: ") in "".join(account.warnings + account.notes)
 
 
+@pytest.mark.parametrize(
+    ("difference", "cell", "words"),
+    [
+        ({"relativeError": 0.5, "output": "[b]y", "example": "3 in place of 2"}, "0.5", "0.5 in output '[b]y' (3 in"),
+        ({"relativeError": 0.5, "notCompared": "model.py changed"}, "0.5+", "0.5; not compared: model.py changed"),
+        ({"mismatch": "output 'y' has NaN"}, "mismatch", "output 'y' has NaN"),
+        ({"notCompared": "no request fits"}, "unknown", "not compared: no request fits"),
+    ],
+)
+def test_a_canary_stands_beside_the_serving_release(difference, cell, words):
+    releases = [
+        {"release": "a1", "pods": 4, "trafficPercent": 90, "requests": 9000, "errors": 0, "p50Ms": 2.5, "p99Ms": 11},
+        {"release": "b2", "pods": 1, "trafficPercent": 10, "requests": 3, "errors": 1},
+    ]
+    canary = {"release": "b2", "revision": "m-2", "trafficPercent": 10, "replicas": 1, "availableReplicas": 1}
+    canary |= {"releases": releases, "difference": {"release": "b2", "baseline": "a1", **difference}}
+    model = World().model
+    model = model.replace(status=ModelStatus.model_validate(model.status.to_json() | {"canary": canary}))
+    shown = lines(model)
+    table = shown[shown.index("RELEASE ROLE PODS SHARE REQUESTS ERRORS P50 P99 DIFFERENCE") :]
+    assert table[1:3] == ["a1 serving 4 90% 9000 0 2.5 ms 11 ms", f"b2 canary 1 10% 3 1 (33.3%) - - {cell}"]
+    assert words in "".join(shown)
+    assert words in "".join(build_report(model, [], None, None).notes)
+    assert "m-2" not in "".join(shown)
+
+
 def test_a_watch_in_json_prints_a_line_for_each_change(monkeypatch):
     world = World({"a": [A100]})
     before = world.model.to_json()

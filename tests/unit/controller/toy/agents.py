@@ -11,7 +11,7 @@ from enginefleet.diagnosis import Reason
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.kubernetes import asks
 
-BUILD_SECONDS, BUILD_MIB = 2, 1100
+BUILD_SECONDS, COMPARE_SECONDS, BUILD_MIB = 2, 2, 1100
 WRONG_ANSWERS = Problem.of(Reason.ACCURACY_LOSS, "the error is 0.5", Stage.VERIFY, Scope.CLASS).to_json()
 
 
@@ -42,7 +42,8 @@ def _has_work(gpu_node):
     """Whether the node's reports depend on the time or on other nodes."""
     engines = (engine for report in gpu_node["status"]["runtimes"].values() for engine in report.get("engines", []))
     jobs = gpu_node.get("spec", {}).get("revisions", [])
-    return any(engine["state"] not in ("Ready", "Failed") for engine in engines) or any(j.get("sources") for j in jobs)
+    is_building = any(engine["state"] not in ("Ready", "Failed") for engine in engines)
+    return is_building or any(job.get("sources") or job.get("comparison") for job in jobs)
 
 
 class Agents:
@@ -53,7 +54,9 @@ class Agents:
         self.api, self.compiled, self._source_digests, self._owners = api, [], {}, {}
         self.pass_seconds = {}
         """By GPU class, how long a request of the verified shape takes. Other classes report no speed."""
-        self._finished = {}
+        self.difference, self.compared = {"relativeError": 0.001}, []
+        """What a comparison finds, or None if it never ends. `compared` has the node of each that was started."""
+        self._finished, self._comparing_since = {}, {}
 
     def step(self):
         for gpu_node in self.api.all(kinds.GPU_NODE):
@@ -112,7 +115,29 @@ class Agents:
         # A source stays for as long as the node has any revision of its model.
         models = {revision_stem(name) for name in [*on_disk, *(job["revision"]["name"] for job in spec["revisions"])]}
         sources = {key for key in sources if self._owners.get(key, models) & models}
-        return report | {"engines": engines, "interfaces": on_disk, "sources": sorted(sources)}
+        jobs = (job for job in spec["revisions"] if job["revision"]["runtimeName"] == runtime and "comparison" in job)
+        comparisons = [self._compare(node, job, report, sources) for job in jobs]
+        return report | {
+            "engines": engines,
+            "comparisons": comparisons,
+            "interfaces": on_disk,
+            "sources": sorted(sources),
+        }
+
+    def _compare(self, node, job, report, sources):
+        order = job["comparison"]
+        before = next((found for found in report.get("comparisons", []) if found["id"] == order["id"]), {})
+        if before.get("difference"):
+            return before
+        key = Revision.model_validate(order["baseline"]).source_key(job["namespace"])
+        if key not in sources and not any(map(self.opens, order.get("sources", []))):
+            return {"id": order["id"], "message": "no node offers the files of the serving release"}
+        if not before.get("isRunning"):
+            self._comparing_since[node, order["id"]] = self.api.stamp()
+            self.compared.append(node)
+        if self.difference and self.api.has_passed(COMPARE_SECONDS, self._comparing_since[node, order["id"]]):
+            return {"id": order["id"], "difference": self.difference}
+        return {"id": order["id"], "isRunning": True}
 
     def _memory_of(self, revision):
         return self.memory_of_revision.setdefault(revision, self.memory_mib.get(revision_stem(revision), 0))

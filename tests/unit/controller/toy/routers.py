@@ -18,6 +18,7 @@ class Routers:
 
     def __init__(self, api, secrets):
         self.api, self.secrets, self.are_reachable, self.errors = api, secrets, True, {}
+        self.requests = 1000
         self._used_at, self._holding = {}, set()
         self.traffic = Traffic(api)
         Routers.current = self
@@ -52,7 +53,9 @@ class Routers:
             secrets=self.secrets.of(router),
             load=self.traffic.report(router, routes),
             releases={
-                words[1]: ReleaseCounters(requests=1000, errors=self.errors.get(words[1], 0))
+                words[1]: ReleaseCounters(
+                    requests=self.requests, errors=self.errors.get(words[1], 0), buckets={80: 90, 104: 10}
+                )
                 for words in routes
                 if words[0] == "group" and words[3] != "none" and words[6:]
             },

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
 
-from enginefleet.api.gpunode import Assignment, EngineOrder, EngineState, Offer
+from enginefleet.api.gpunode import Assignment, ComparisonOrder, EngineOrder, EngineState, Offer
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Stage
@@ -118,6 +118,17 @@ def assign(
             )
             assignments[name] = compact(assignment)
     return assignments
+
+
+def with_comparison(
+    assignment: Assignment, node: str, order: ComparisonOrder, model: InferenceModel, placements: Sequence[Placement]
+) -> Assignment:
+    """Adds the order to a node's assignment, with peers that have the serving revision's files if the node does not."""
+    key = order.baseline.source_key(model.namespace)
+    own = next(p for p in placements if p.release.revision.name == assignment.revision.name and node in p.nodes)
+    peers = [] if key in own.nodes[node].agent.sources else nodes_with_source(model, key, placements)[:2]
+    offers = [_offer(assignment.token, peer, f"sources/{key}", order.baseline.source_digest) for peer in peers]
+    return assignment.replace(comparison=order.replace(sources=offers))
 
 
 def _source_bytes(model: InferenceModel, revision: Revision, pinned: PinnedSource | None) -> int:

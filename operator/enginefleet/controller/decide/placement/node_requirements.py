@@ -6,7 +6,8 @@ from dataclasses import replace
 from enginefleet.api.gpunode import PROTOCOL_VERSION, Assignment
 from enginefleet.api.tokens import Tokens
 from enginefleet.controller.decide.common.workload import Workload
-from enginefleet.controller.decide.placement.assignments import AssignmentInputs, assign
+from enginefleet.controller.decide.placement.assignments import AssignmentInputs, assign, with_comparison
+from enginefleet.controller.decide.placement.comparison import PendingComparison
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.source.state import SourceState
 from enginefleet.controller.decide.source.tokens import for_earlier_agent
@@ -20,6 +21,7 @@ def node_requirements(
     standby: Sequence[Placement],
     source: SourceState,
     shares: Mapping[str, Sequence[Share]],
+    comparison: PendingComparison | None,
     workload: Workload,
     tokens: Tokens,
 ) -> dict[str, NodeRequirements]:
@@ -48,6 +50,11 @@ def node_requirements(
             if can_make or revision.name in agent.interfaces:
                 adapted = assignment if is_current else for_earlier_agent(assignment, model)
                 assignments[name].setdefault(revision.name, adapted)
+    if comparison and comparison.order and comparison.node:
+        own = assignments[comparison.node]
+        own[comparison.revision] = with_comparison(
+            own[comparison.revision], comparison.node, comparison.order, model, placements
+        )
     awaited = {name for p in placements if p.replacement for name in p.replacement.awaited(p.nodes)}
     required = {
         name: NodeRequirements(tuple(by_revision.values()), tuple(sorted(ready[name])), name in awaited)

@@ -15,6 +15,7 @@ from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.common.waiting import ModelWait
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.rollout import transitions
+from enginefleet.controller.decide.rollout.difference import difference_of, limit_problem
 from enginefleet.controller.decide.traffic.routers import Routers
 from enginefleet.controller.views.router import ReleaseCounters
 from enginefleet.diagnosis import Failure, Reason
@@ -25,12 +26,15 @@ _DEVIATIONS = 3  # wide, since the same growing counts are tested again and agai
 
 
 def follow_spec(history: History, target: Release | None, workload: Workload) -> History:
-    """Applies a new share or a promotion, and forgets the withdrawn canaries whose pods have gone."""
+    """Applies a new share, a new limit or a promotion, and forgets the withdrawn canaries whose pods have gone."""
     present = {pod.metadata.labels.get(RELEASE_LABEL) for pod in workload.running}
     history = history.replace(withdrawn=[release for release in history.withdrawn if release in present])
     # The share belongs to the release that the spec names. An edit that drops both promotes nothing.
     if phase_of(history) is not Phase.CANARY or target != history.deployed or workload.model.spec.suspend:
         return history
+    assert history.deployed
+    if limit_problem(difference_of(history.deployed, history.last_good_before, history), workload.model):
+        return transitions.restore_last_good(history, workload)
     percent = _percent_in(workload.model.spec)
     return transitions.promote(history) if percent is None else history.replace(canary_percent=percent)
 
@@ -82,9 +86,7 @@ def too_many_errors(history: History, routers: Routers) -> Problem | None:
     if not (history.canary_percent and history.deployed and history.last_good_before) or is_asleep(history):
         return None
     routers.context.run_again_in(_CHECK_INTERVAL)
-    new, old = (
-        routers.counters.of({part.name for part in of.parts}) for of in (history.deployed, history.last_good_before)
-    )
+    new, old = counters_of(history.deployed, routers), counters_of(history.last_good_before, routers)
     if not is_clearly_worse(new, old):
         return None
     counts = (
@@ -92,6 +94,10 @@ def too_many_errors(history: History, routers: Routers) -> Problem | None:
         f"against {old.errors} of the last good release's {old.requests}"
     )
     return Problem.from_failure(Failure(Reason.CANARY_FAILED, counts, [counts]), Stage.LOAD, Scope.MODEL)
+
+
+def counters_of(release: Release, routers: Routers) -> ReleaseCounters:
+    return routers.counters.of({part.name for part in release.parts})
 
 
 def is_clearly_worse(new: ReleaseCounters, old: ReleaseCounters) -> bool:
@@ -109,6 +115,7 @@ def canary_status(history: History, workload: Workload) -> CanaryStatus | None:
         traffic_percent=history.canary_percent,
         replicas=canary_replicas(history, workload),
         available_replicas=len(workload.of(history.deployed).available),
+        difference=difference_of(history.deployed, history.last_good_before, history),
     )
 
 

@@ -1,5 +1,6 @@
 """Decides whether the target release can be deployed now, and otherwise what it waits for."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from enginefleet.api.model_status import History, InterfaceChange
@@ -7,13 +8,14 @@ from enginefleet.api.problem import Problem
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.decide.common.waiting import ModelWait
 from enginefleet.controller.decide.common.workload import Workload
+from enginefleet.controller.decide.placement.comparison import PendingComparison
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.rollout import canary, transitions
+from enginefleet.controller.decide.rollout import canary, difference, transitions
 from enginefleet.controller.decide.rollout.interface_change import as_problem
 from enginefleet.controller.decide.rollout.target import attempt_id
 from enginefleet.controller.decide.traffic.routers import Routers
 
-ROLLED_BACK, HELD = "RolledBack", "RolloutHeld"
+ROLLED_BACK, HELD, WITHDRAWN = "RolledBack", "RolloutHeld", "CanaryWithdrawn"
 
 
 @dataclass(frozen=True)
@@ -25,15 +27,22 @@ class Hold:
     cause: Problem | None = None
 
 
+@dataclass(frozen=True)
+class ComparisonWait(ModelWait):
+    """The wait for a canary's difference, with the order that ends it."""
+
+    comparison: PendingComparison
+
+
 def deploy_target(
     history: History,
     target: Placement | None,
-    current: Placement | None,
+    placements: Mapping[str, Placement],
     change: InterfaceChange | None,
     routers: Routers,
     workload: Workload,
 ) -> tuple[History, Hold | ModelWait | None]:
-    """Returns the new history, and what keeps the target from being deployed. `current` is the deployed release's."""
+    """Returns the new history, and what keeps the target from being deployed. `placements` are by release ID."""
     failed = history.failed_rollout
     if failed and not (target and failed.attempt == attempt_id(workload.model, target.release)):
         history = history.replace(failed_rollout=None)
@@ -45,12 +54,25 @@ def deploy_target(
         return history, Hold(ROLLED_BACK, "its pods failed, so the last good release was restored")
     if change and change.approve_command:
         return history, Hold(HELD, "the change is held until it is approved", as_problem(change))
+    # A release that is known to be past the limit stays held without a share too, as one that failed does.
+    started = transitions.deploy(history, target.release, workload)
+    known = difference.difference_of(target.release, started.last_good_before, history)
+    percent = canary.starting_percent(target.release, history, workload.model.spec)
+    must_compare = percent is not None and not difference.is_current(known, workload.model)
+    if not must_compare and (problem := difference.limit_problem(known, workload.model)):
+        return history, Hold(WITHDRAWN, "the canary is withdrawn", problem)
+    current = placements[history.deployed.id] if history.deployed else None
     if obstacle := _missing_engines(target, current, workload) or _missing_capacity(target, workload):
         return history, obstacle
-    if (percent := canary.starting_percent(target.release, history, workload.model.spec)) is None:
-        return transitions.deploy(history, target.release, workload), None
+    if percent is None:
+        return started, None
     if wait := canary.wait_before_start(history, routers, workload):
         return history, wait
+    if must_compare and started.last_good_before:
+        found = difference.measure(target, started.last_good_before, placements, workload)
+        if isinstance(found, PendingComparison):
+            return history, ComparisonWait(WaitReason.COMPARISON, found.message, found)
+        return deploy_target(history.replace(canary_difference=found), target, placements, change, routers, workload)
     return transitions.deploy_canary(history, target.release, percent, workload), None
 
 

@@ -15,10 +15,11 @@ from enginefleet.api.phases import needs_old_pods
 from enginefleet.api.problem import Problem
 from enginefleet.controller.decide.common.waiting import ModelWait, lookup_wait
 from enginefleet.controller.decide.common.workload import Workload
+from enginefleet.controller.decide.placement.comparison import PendingComparison
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.rollout import superseded, transitions
 from enginefleet.controller.decide.rollout.canary import too_many_errors
-from enginefleet.controller.decide.rollout.deploy import Hold, deploy_target
+from enginefleet.controller.decide.rollout.deploy import ComparisonWait, Hold, deploy_target
 from enginefleet.controller.decide.rollout.interface_change import interface_change, use_up_approval
 from enginefleet.controller.decide.rollout.making_room.handover import gpu_taken_problem, track_handover
 from enginefleet.controller.decide.rollout.making_room.plan import PodPlan, plan_pods
@@ -42,6 +43,10 @@ class RolloutPlan:
     """What keeps the target from being deployed, or its next pod from starting."""
     failing_pods: Sequence[FailureInfo]
     interface_change: InterfaceChange | None
+
+    @property
+    def comparison(self) -> PendingComparison | None:
+        return self.obstacle.comparison if isinstance(self.obstacle, ComparisonWait) else None
 
 
 def plan_rollout(
@@ -72,7 +77,7 @@ def plan_rollout(
     if target.lacks_requests:
         held_by: Hold | ModelWait | None = lookup_wait(workload.context)
     else:
-        history, held_by = deploy_target(history, wanted, placement_of(history.deployed), change, routers, workload)
+        history, held_by = deploy_target(history, wanted, placements, change, routers, workload)
     history = superseded.abandon(history, target, workload)
     workload = workload.with_history(history)
 

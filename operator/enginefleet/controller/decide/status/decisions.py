@@ -15,6 +15,7 @@ from enginefleet.controller.decide.scaling.state import Scaling
 from enginefleet.controller.decide.sharing.steering import Steering
 from enginefleet.controller.decide.source.state import SourceState
 from enginefleet.controller.decide.traffic.plan import TrafficPlan
+from enginefleet.controller.decide.traffic.routers import Routers
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.snapshot import ModelSnapshot
 
@@ -34,6 +35,7 @@ class Decisions:
     placeholders: Placeholders
     network_policies: Sequence[Desired]
     steering: Steering
+    routers: Routers
 
     @property
     def awaits_deleted_model(self) -> bool:

@@ -87,7 +87,10 @@ def _phase_events(before: History, after: History) -> Iterator[Event]:
     if after.deployed and after.canary_percent != before.canary_percent:
         name = after.deployed.name
         if phase_of(after) is Phase.CANARY:
-            yield Event("Normal", "Canary", f"release {name} is to get {after.canary_percent}% of the requests")
+            message = f"release {name} is to get {after.canary_percent}% of the requests"
+            if (found := after.canary_difference) and found.release == name and before.deployed != after.deployed:
+                message += f". Its difference from {found.baseline}: {found.summary}"
+            yield Event("Normal", "Canary", message)
         elif after.deployed == before.deployed:
             yield Event("Normal", "Promoted", f"release {name} replaces the last good one")
 

@@ -17,6 +17,7 @@ NEEDS_A_PERSON = (WaitReason.DOWNTIME, WaitReason.PAUSED)
 _STATE_WHILE_WAITING = {
     WaitReason.FETCHING: ModelState.FETCHING,
     WaitReason.ROLLING_OUT: ModelState.ROLLING_OUT,
+    WaitReason.COMPARISON: ModelState.ROLLING_OUT,
     WaitReason.STOPPING_POD: ModelState.ROLLING_OUT,
     WaitReason.ADMISSION: ModelState.ROLLING_OUT,
     WaitReason.GATE: ModelState.PENDING,

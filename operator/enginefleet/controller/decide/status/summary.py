@@ -12,7 +12,7 @@ from enginefleet.api.protocols import HTTP_PORT, protocol_named
 from enginefleet.controller.decide.common.pod_problems import recent_crashes
 from enginefleet.controller.decide.placement.class_status import SKIPPED, class_statuses, unknown_preferences
 from enginefleet.controller.decide.placement.state import Placement
-from enginefleet.controller.decide.rollout.canary import canary_status
+from enginefleet.controller.decide.status.canary import canary_with_traffic
 from enginefleet.controller.decide.status.capacity import capacity_status, hpa_conflict, invalid_price, missed_target
 from enginefleet.controller.decide.status.decisions import Decisions
 from enginefleet.controller.decide.status.failures import current_failures
@@ -65,7 +65,7 @@ def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
         serving_release=serving.name if serving else None,
         target_revision=rollout.target.release.revision.name if rollout.target else None,
         serving_revision=serving.revision.name if serving else None,
-        canary=canary_status(history, workload),
+        canary=canary_with_traffic(history, decisions.routers, workload),
         conditions=_conditions(model, summary, workload.context.now),
         last_failure_info=_last_failure(failures, model.status.last_failure_info, workload.context.now),
         warnings=warnings or None,

@@ -32,6 +32,11 @@ class LlmLimits:
     """Whether some layers keep a state for each request, in place of a KV cache."""
 
     @property
+    def longest_verified_prompt(self) -> int:
+        """The most tokens in a prompt whose answer verification checks and hashes."""
+        return min(self.max_input_len, 4096)
+
+    @property
     def encoder_batch(self) -> int:
         return self.max_batch_size * self.images
 

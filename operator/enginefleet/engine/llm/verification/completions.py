@@ -18,7 +18,6 @@ from enginefleet.engine.llm.verification.tokenizer import Tokenizer
 Complete = Callable[[str, int], str]
 """Returns the greedy answer to a prompt, of up to the given number of tokens."""
 
-_LONGEST_PROMPT = 4096
 _TOKENS_AFTER_LONG_PROMPT = 6
 _HASHED_TOKENS = 3
 _MAX_CONCURRENCY = 8
@@ -84,7 +83,7 @@ def collect_completions(
     answer = partial(ask, client.complete, ANSWER_TOKENS)
     short = [answer(prompt) for prompt in (counting, prompts[story]) if prompt.tokens <= limits.max_input_len]
     check_prompts(lambda text: ask(client.chat, ANSWER_TOKENS, prompts[text]).text, checks)
-    prefixes = long_prompts(image_placeholders(limits), min(limits.max_input_len, _LONGEST_PROMPT), client.count)
+    prefixes = long_prompts(image_placeholders(limits), limits.longest_verified_prompt, client.count)
     # Several at once, so that an engine which mixes up the requests of a batch shows it.
     with ThreadPoolExecutor(min(limits.max_batch_size, _MAX_CONCURRENCY)) as pool:
         long = list(pool.map(partial(ask, client.complete, _TOKENS_AFTER_LONG_PROMPT), prefixes))

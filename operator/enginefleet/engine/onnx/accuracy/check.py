@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from textwrap import shorten
+from typing import Protocol
 
 import numpy as np
 
@@ -21,7 +22,6 @@ from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.arrays import Arrays, Infer, Shapes, repeat_rows, shapes_of, value_count
 from enginefleet.engine.onnx.accuracy.batch_isolation import TEST_ROWS, output_changed_by_neighbours
 from enginefleet.engine.onnx.accuracy.comparator import OutputComparator, WrongOutputError
-from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.accuracy.stale_outputs import AlternatingRequests, two_requests
 from enginefleet.engine.onnx.inputs.generator import ValueStyle
 from enginefleet.engine.onnx.inputs.request_cases import outlier_requests, sample_requests
@@ -35,6 +35,17 @@ _SMALL_ROW_VALUES = 256
 
 class _NoAnswerError(Failure):
     """The original graph runs but gives NaN, as the variance of a single value does."""
+
+
+class AnswerSource(Protocol):
+    """What an engine is compared with: its original graph, or the revision that serves."""
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether it is the float graph that a quantized one stands for."""
+
+    def run(self, inputs: Arrays) -> Arrays:
+        """Answers one request, or raises a Failure."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +64,7 @@ class AccuracyCheck:
     """One run of the accuracy check against one engine."""
 
     engine: Infer
-    reference: OnnxRuntimeSession | None
+    reference: AnswerSource | None
     """The source of the expected answers, or None with `validation.compareOutputs: false`."""
     sampler: Sampler
     comparator: OutputComparator
@@ -67,6 +78,8 @@ class AccuracyCheck:
     """If given, this collects the first failure of each wrong output, and the run continues."""
     dispatch: TritonDispatch | None = None
     """How Triton runs the engine, or None if it does not run under Triton."""
+    few_rows: bool = False
+    """Whether the engine, like the reference, gets only a few rows of a large batch."""
     style: ValueStyle = ValueStyle.SUGGESTED
     """The style of generated values that the original graph last accepted."""
     skipped: list[str] = field(default_factory=list)
@@ -199,7 +212,7 @@ class AccuracyCheck:
             except Failure as failure:
                 no_answer = no_answer or failure
                 continue
-            if repeats:
+            if repeats and not self.few_rows:
                 inputs, expected = repeat_rows(inputs, rows), expected and repeat_rows(expected, rows)
             self.style = style
             self._check(label, inputs, expected, TEST_ROWS if repeats else None)

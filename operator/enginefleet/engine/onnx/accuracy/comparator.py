@@ -11,8 +11,9 @@ allowance first:
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,18 @@ class WrongOutputError(Failure):
         self.messages = messages
 
 
+@dataclass(frozen=True)
+class ComparedOutput:
+    """One output of one response, with its errors at the comparator's tolerance."""
+
+    name: str
+    actual: NDArray[Any]
+    expected: NDArray[Any]
+    errors: OutputErrors
+    errors_at: Callable[[float], OutputErrors]
+    """Measures it again at another tolerance."""
+
+
 class OutputComparator:
     """Compares the responses of one engine with the expected ones, and keeps statistics for each output."""
 
@@ -65,8 +78,13 @@ class OutputComparator:
         *,
         in_fp16: bool,
         quantized: QuantizedGraph | None = None,
+        on_compared: Callable[[ComparedOutput], None] = lambda _: None,
     ) -> None:
-        """`model` is the original graph, read from `path`. `quantized` is given if the engine's graph is quantized."""
+        """`model` is the original graph, read from `path`. `quantized` is given if the engine's graph is quantized.
+
+        `on_compared` is called for each output of each response, unless that output is random.
+        """
+        self._on_compared = on_compared
         self.tolerance, self._in_fp16, self._quantized = tolerance, in_fp16, quantized
         self._is_own_reference = bool(quantized and quantized.path == path)
         self.max_quantization_error = max(MAX_QUANTIZATION_ERROR, tolerance)
@@ -115,8 +133,9 @@ class OutputComparator:
             if expected is None:
                 faults[name] = _malformed(actual, label)
             elif self._traits[name].random is None:
-                errors = self._compare(name, inputs, actual, expected[name], quantized_runs)
-                self.stats[name].add(errors)
+                errors_at = partial(self._compare, name, inputs, actual, expected[name], quantized_runs)
+                self.stats[name].add(errors := errors_at(self.tolerance))
+                self._on_compared(ComparedOutput(name, actual, expected[name], errors, errors_at))
                 faults[name] = errors.fault(label)
             else:
                 fault = _malformed(actual, label) if np.isfinite(expected[name]).all() else None
@@ -167,13 +186,14 @@ class OutputComparator:
         actual: NDArray[Any],
         expected: NDArray[Any],
         quantized_runs: QuantizedRuns | None,
+        tolerance: float,
     ) -> OutputErrors:
         """Measures an output that is not random. For a quantized graph, its rounding noise widens the limits."""
         traits, is_integer = self._traits[name], expected.dtype.kind in "biu"
         self.stats[name].is_integer = is_integer
         has_untested_ties = traits.has_untested_ties or (is_integer and traits.has_steps and traits.choice is None)
-        has_exemption = has_untested_ties or (is_integer and self.tolerance >= LOOSE_TOLERANCE)
-        criteria = Criteria(self.tolerance, self.tolerance * has_exemption, self._segments.get(name, ()))
+        has_exemption = has_untested_ties or (is_integer and tolerance >= LOOSE_TOLERANCE)
+        criteria = Criteria(tolerance, tolerance * has_exemption, self._segments.get(name, ()))
         if not quantized_runs:
             return self._measure(name, inputs, actual, expected, criteria)
         if traits.choice is not None:
