@@ -17,7 +17,16 @@ from enginefleet.diagnosis import Reason
 ROOT = Path(__file__).parents[2]
 # What looks like a name of ours, and is a file, or belongs to Kubernetes, NVIDIA's software or a library.
 FOREIGN = {
-    *("ca.crt", "config.json", "config.pbtxt", "model.onnx", "weights.bin", "inferencemodel.spec"),
+    *(
+        "ca.crt",
+        "tls.crt",
+        "tls.key",
+        "config.json",
+        "config.pbtxt",
+        "model.onnx",
+        "weights.bin",
+        "inferencemodel.spec",
+    ),
     *("emptyDir", "hostNetwork", "startupProbe", "nvidia.com", "mig.config", "driver.enabled"),
     *("cudaMallocAsync", "initLibNvInferPlugins", "vGPU", "vSphere", "gRPC", "pciPassthru0.cfg.enable_uvm"),
     *("grpc.max_receive_message_length", "numpy.savez", "onnx.save", "onnx.checker.check_model"),

@@ -760,8 +760,8 @@ class Reason(StrEnum):
     TLS_SECRET_MALFORMED = (
         "TlsSecretMalformed",
         _TRANSIENT,
-        "The Secret needs a certificate chain in tls.crt, and that certificate's unencrypted private key in tls.key, "
-        f"both in PEM. {_SECRET_DELAY}",
+        "The Secret needs a current certificate chain in tls.crt, and that certificate's unencrypted private key in "
+        f"tls.key, both in PEM. {_SECRET_DELAY}",
     )
     ROUTER_UNAVAILABLE = (
         "RouterUnavailable",

@@ -106,7 +106,7 @@ def _secret_problems(pods: Sequence[Pod], routers: Routers, access: Access) -> I
 def _problem(kind: str, secret: str, reports: Sequence[tuple[str, SecretState]]) -> Problem:
     _, worst = reports[0]
     assert worst.problem
-    what = "is missing or empty" if worst.problem == "missing" else f"is malformed: {worst.detail}"
+    what = "has a fault" if worst.usable else "cannot be used"
     evidence = [f"{pod}: {report.detail}" for pod, report in reports[:5]]
-    failure = Failure(_REASONS[kind][worst.problem], f"the Secret {secret} {what}", evidence)
+    failure = Failure(_REASONS[kind][worst.problem], f"the Secret {secret} {what}: {worst.detail}", evidence)
     return Problem.from_failure(failure, Stage.ACCESS, Scope.MODEL)
