@@ -176,3 +176,17 @@ def test_a_canary_is_withdrawn_for_its_own_errors_and_never_for_a_clients(served
     served.wait_failure("model", "DriverNotVisible")
     assert None not in answers(served, 20)
     served.edit("model", env=None, canaryTrafficPercent=None, rollout={"progressDeadlineSeconds": None})
+
+
+@pytest.mark.long
+def test_a_canary_on_other_gpus_is_compared_with_the_serving_graph_on_the_cpu(served):
+    def on(product):
+        return {"acceleratorSelector": {"products": [product]}, "build": {"precision": "fp16"}}
+
+    served.edit("model", storageUri=served.host(tiny.times(2)), **on("L4"))
+    served.wait_ready("model")
+    served.hardware(one=[gpus.l4(), gpus.l4()], two=[gpus.a100(), gpus.a100()])
+    served.edit("model", storageUri=served.host(tiny.times(2.2)), canaryTrafficPercent=10, **on("A100"))
+    difference = served.wait("model", has_canary(10)).canary.difference
+    assert "the serving release's graph on the CPU" in difference.method
+    assert difference.relative_error == pytest.approx(0.1, abs=0.002)
