@@ -2837,8 +2837,7 @@ spec:
                       description: The speed of one pod, for up to eight GPU classes.
                     canaryDifference:
                       type: number
-                      description: As a canary, the relative error of its answers against those of the release that
-                        served.
+                      description: As a canary, the smallest `rollout.maxCanaryDifference` that it was within.
                     onNodes:
                       description: Whether a node has its files, so that going back to it needs no download.
                       type: boolean

@@ -60,7 +60,7 @@ class ReleaseRecord(Schema):
     requests_per_second: dict[str, float] | None = None
     """The speed of one pod, for up to eight GPU classes."""
     canary_difference: float | None = None
-    """As a canary, the relative error of its answers against those of the release that served."""
+    """As a canary, the smallest `rollout.maxCanaryDifference` that it was within."""
     on_nodes: bool = False
     """Whether a node has its files, so that going back to it needs no download."""
 

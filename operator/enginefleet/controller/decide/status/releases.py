@@ -156,12 +156,11 @@ def _with_figures(record: ReleaseRecord, classes: Sequence[ClassStatus], history
     """Adds what has been measured. A figure stays when the nodes that measured it have gone."""
     errors = [entry.relative_error for entry in classes if entry.relative_error is not None]
     speeds = [(entry.name, entry.speed.requests_per_second) for entry in classes if entry.speed]
-    difference = history.canary_difference
-    is_own = difference is not None and difference.release == record.name
+    if (difference := history.canary_difference) and difference.release == record.name:
+        record = record.replace(canary_difference=difference.local_error or difference.relative_error)
     return record.replace(
         relative_error=max(errors, default=record.relative_error),
         requests_per_second=dict(speeds[:_MAX_CLASSES]) or record.requests_per_second,
-        canary_difference=difference.relative_error if difference and is_own else record.canary_difference,
     )
 
 

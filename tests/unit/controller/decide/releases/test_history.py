@@ -48,6 +48,19 @@ def test_each_way_to_end_has_its_word(cluster):
     assert records[2].reason
 
 
+def test_a_canary_that_is_past_the_limit_keeps_its_difference(cluster):
+    first = cluster.ship("v1")
+    cluster.agents.difference = {"relativeError": 0.001, "localError": 0.32, "localExample": "a score"}
+    cluster.propose("v2", canaryTrafficPercent=10, rollout={"maxCanaryDifference": 0.1})
+    cluster.until(lambda: cluster.reason() == "CanaryDiffers")
+    assert "has no canary" in cluster.command("promote", fails=True)
+    cluster.command("rollback")
+    assert cluster.settled() == first
+    record = cluster.status().releases[0]
+    assert (record.outcome, record.reason, record.canary_difference) == ("Withdrawn", "CanaryDiffers", 0.32)
+    assert "differs by 0.32" in cluster.command("history")
+
+
 def test_a_change_that_is_no_field_is_named(cluster):
     cluster.ship("v1")
     cluster.origin.put("https://models.test/v1.onnx", "retrained")
