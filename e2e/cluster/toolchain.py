@@ -77,11 +77,11 @@ def bootstrap_debian(target: Path, variant: str, packages: tuple[str, ...], rele
 
 
 def haproxy_root() -> Path:
-    """Debian's HAProxy 3.0 with all of its libraries, the C library included."""
+    """Debian's HAProxy 3.0 with all of its libraries, the C library included, and a shell as the official image has."""
     return cached(
         "haproxy",
-        _RELEASE_WITH_HAPROXY_3,
-        lambda to: bootstrap_debian(to, "extract", ("haproxy",), _RELEASE_WITH_HAPROXY_3),
+        f"{_RELEASE_WITH_HAPROXY_3}-dash",
+        lambda to: bootstrap_debian(to, "extract", ("haproxy", "dash"), _RELEASE_WITH_HAPROXY_3),
     )
 
 

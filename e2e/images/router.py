@@ -29,5 +29,7 @@ def router_image() -> str:
         (root / "lib64").symlink_to("usr/lib/x86_64-linux-gnu")
         (root / "usr/local/sbin").mkdir(parents=True)
         shutil.copy(usr / "sbin/haproxy", root / "usr/local/sbin")
+        (root / "bin").mkdir()
+        shutil.copy(usr / "bin/dash", root / "bin/sh")
 
-    return ensure_from("haproxy", digest(_FROM_DEBIAN, usr / "sbin/haproxy"), _FROM_DEBIAN, fill)
+    return ensure_from("haproxy", digest(_FROM_DEBIAN, usr / "sbin/haproxy", usr / "bin/dash"), _FROM_DEBIAN, fill)

@@ -8,9 +8,11 @@ The variable HAPROXY names another build to try.
 import itertools
 import os
 import random
+import shutil
 import signal
 import socket
 import socketserver
+import ssl
 import struct
 import subprocess
 import threading
@@ -18,7 +20,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
-from http.client import HTTPConnection
+from datetime import UTC, datetime
+from http.client import HTTPConnection, HTTPSConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import grpc
@@ -27,6 +30,7 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 from e2e.cluster import toolchain
 from enginefleet.api import names
 from enginefleet.api.model import InferenceModel
+from enginefleet.api.spec.access import Access
 from enginefleet.api.spec.pod import PodSettings
 from enginefleet.api.spec.router import RouterOptions
 from enginefleet.controller.manifests import haproxy, router
@@ -73,7 +77,7 @@ class Pod(service_pb2_grpc.GRPCInferenceServiceServicer):
         self.draining, self.failure, self.in_flight, self.go = threading.Event(), None, [], threading.Event()
         self.go.set()
         self.is_healthy, self.seconds, self.answer_bytes, self._gpu = True, 0, 0, threading.Lock()
-        self._connections = set()
+        self._connections, self.headers = set(), []
         self._http = [self._serve_http(port) for port in (8000, 8002)]
         ageing = [("grpc.max_connection_age_ms", 750)] * ages  # as Triton does at this drain, if it had no router
         self._grpc = grpc.server(ThreadPoolExecutor(256), options=_ANY_SIZE + ageing)
@@ -115,7 +119,7 @@ class Pod(service_pb2_grpc.GRPCInferenceServiceServicer):
         return f"{self.name} {size}"
 
     def on_call(self, context):
-        pass
+        self.headers.append(dict(context.invocation_metadata()))
 
     def ModelInfer(self, request, context):
         self.on_call(context)
@@ -141,6 +145,7 @@ class Pod(service_pb2_grpc.GRPCInferenceServiceServicer):
                 self.reply(200 if pod.is_healthy else 503, f"{pod.name} {port}")
 
             def do_POST(self):
+                pod.headers.append({name.lower(): value for name, value in self.headers.items()})
                 if self.path.endswith("_stream"):
                     return self.stream()
                 answer = pod._work(len(self.rfile.read(int(self.headers["content-length"]))))
@@ -185,9 +190,22 @@ class Haproxy:
 
     def __init__(self, address, process, directory, routing):
         self.address, self.process, self.directory, self.routing = address, process, directory, routing
-        self.follows_routes = True
+        self.follows_routes, self.trusted = True, None
+
+    def log(self):
+        """The whole lines of its standard output."""
+        return (self.directory / "stdout").read_text().split("\n")[:-1]
+
+    def mount(self, volume, keys):
+        mount_secret(self.directory / volume, keys)
+
+    def secret(self, kind):
+        return self.counters().secrets[kind]
 
     def http(self, port=8000):
+        if self.trusted and port == 8000:
+            context = ssl.create_default_context(cadata=self.trusted)
+            return HTTPSConnection(self.address, port, timeout=30, context=context)
         return HTTPConnection(self.address, port, timeout=30)
 
     def call(self, path=INFER, body=b"{}", port=8000):
@@ -208,6 +226,9 @@ class Haproxy:
 
     def grpc(self):
         options = [*_ANY_SIZE, ("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        if self.trusted:
+            credentials = grpc.ssl_channel_credentials(self.trusted.encode())
+            return grpc.secure_channel(_target(self.address, 8001), credentials, options)
         return grpc.insecure_channel(f"ipv{6 if ':' in self.address else 4}:{_target(self.address, 8001)}", options)
 
     def admin(self, path):
@@ -230,8 +251,20 @@ class Haproxy:
         assert self.process.wait(20) == 0
 
 
-def exchange(connection, path=INFER, body=b"{}"):
-    connection.request("GET" if body is None else "POST", path, body)
+def mount_secret(directory, keys):
+    """Writes a Secret's volume as the kubelet does. That of a missing Secret has no keys."""
+    earlier = list(directory.glob("..2*"))
+    (version := directory / f"..{datetime.now(UTC):%Y_%m_%d_%H_%M_%S.%f}").mkdir(parents=True)
+    for key, value in keys.items():
+        (version / key).write_bytes(value if isinstance(value, bytes) else value.encode())
+    (directory / "..data_tmp").symlink_to(version.name)
+    (directory / "..data_tmp").replace(directory / "..data")
+    for old in earlier:
+        shutil.rmtree(old)
+
+
+def exchange(connection, path=INFER, body=b"{}", headers=None):
+    connection.request("GET" if body is None else "POST", path, body, headers or {})
     response = connection.getresponse()
     return response.status, response.read().decode()
 
@@ -285,16 +318,23 @@ class Stage(ExitStack):
             for service in router.services(MODEL, routing, PodSettings())
         }
 
-    def router(self, routing, address=None, grpc_address=None, **spec):
+    def router(self, routing, address=None, grpc_address=None, tokens=None, tls=None, **spec):
+        """`tokens` and `tls` are the keys of those Secrets."""
         self.apply_services(routing)
         address = address or next(self._addresses)
-        model = MODEL.replace(spec=MODEL.spec.replace(router=RouterOptions(**spec)))
+        secrets = {volume: keys for volume, keys in {"tokens": tokens, "tls": tls}.items() if keys is not None}
+        access = Access(token_secret_name=None if tokens is None else "a", tls_secret_name=None if tls is None else "b")
+        model = MODEL.replace(spec=MODEL.spec.replace(router=RouterOptions(**spec), access=access))
         template = router.objects(model, router.RouterSize(1), routing, PodSettings(), SETTINGS)[-1].body["spec"][
             "template"
         ]
         (directory := self.directory / address.replace(":", "-")).mkdir()
+        loopback = next(self._addresses)
         # These two would reach beyond the test: to the machine's DNS, and to its own ports.
-        changes = {"parse-resolv-conf": "nameserver stub {}:{}".format(*self._dns_address), "bind 127.0.0.1": "#"}
+        changes = {
+            "parse-resolv-conf": "nameserver stub {}:{}".format(*self._dns_address),
+            "bind 127.0.0.1": f"bind {loopback}",
+        }
         changes["${POD_IP}:8001"] = f"{grpc_address or address}:8001"
         for item in template["spec"]["volumes"][0]["downwardAPI"]["items"]:
             text = template["metadata"]["annotations"].get(item["fieldRef"]["fieldPath"].split("'")[1], "")
@@ -306,11 +346,19 @@ class Stage(ExitStack):
         program = [os.environ["HAPROXY"]] if "HAPROXY" in os.environ else toolchain.haproxy_command()
         command = [*program, *(argument.replace(haproxy.DIRECTORY, str(directory)) for argument in arguments)]
         variables = {variable["name"]: variable.get("value", address) for variable in container["env"]}
-        process = self.enter_context(subprocess.Popen(command, env=variables))
+        for volume, keys in secrets.items():
+            mount_secret(directory / volume, keys)
+        (directory / "scratch").mkdir()
+        mounts = {mount["mountPath"]: str(directory / mount["name"]) for mount in container["volumeMounts"]}
+        variables = {name: mounts.get(value, value) for name, value in variables.items()}
+        with (directory / "stdout").open("w") as stdout:
+            process = self.enter_context(subprocess.Popen(command, env=variables, stdout=stdout))
         self.callback(process.kill)
         self.routers.append(started := Haproxy(address, process, directory, routing))
+        started.loopback = Haproxy(loopback, process, directory, routing)
         until(lambda: process.poll() is not None or started.counters())
         assert process.returncode is None
+        until(lambda: all(state.usable or state.problem for state in started.counters().secrets.values()))
         return started
 
     def reroute(self, router, routing):
@@ -331,6 +379,7 @@ class Stage(ExitStack):
                 pod.labels[names.RELEASE_LABEL],
                 pod.labels.get(names.GPU_CLASS_LABEL) or "",
                 SEQUENCE_POD.items() <= pod.labels.items(),
+                pod.name.replace(" ", "-"),
             )
             for pod in self.pods
             if pod.is_ready

@@ -53,7 +53,7 @@ def test_requests_in_flight_follow_speed_and_one_channel_uses_every_pod(stage):
 
 def test_the_docs_list_every_metric_with_its_labels(stage):
     rows = re.findall(r"^\| `(enginefleet_router_\w+)` \|(.*?)\|", (REPOSITORY / "docs/alerts.md").read_text(), re.M)
-    families = text_string_to_metric_families(stage.router(PLAIN).admin("/metrics")[1])
+    families = text_string_to_metric_families(stage.router(PLAIN, tokens={"shop": "token"}).admin("/metrics")[1])
     exported = {
         family.name + "_total" * (family.type == "counter"): [*family.samples[-1].labels] for family in families
     }

@@ -38,7 +38,7 @@ def _installed() -> Path:
 class Triton:
     def __init__(self, repository, address, labels, flags):
         self.address, self.labels, self.is_ready = address, labels, False
-        root = _installed()
+        self.name, root = f"triton-{address}", _installed()
         command = [
             root / _SERVER / "bin/tritonserver",
             f"--model-repository={repository}",

@@ -1218,6 +1218,11 @@ spec:
                     maximum: 3000
                     minimum: 1
                     type: integer
+                  accessLog:
+                    default: false
+                    description: 'Whether each router writes a JSON line for each request to its log: the ID, caller,
+                      release, GPU class, pod, status, and time in the queue and in the pod. It holds no payload.'
+                    type: boolean
                   resources:
                     properties:
                       requests:
@@ -7070,6 +7075,11 @@ spec:
                             maximum: 3000
                             minimum: 1
                             type: integer
+                          accessLog:
+                            description: 'Whether each router writes a JSON line for each request to its log: the
+                              ID, caller, release, GPU class, pod, status, and time in the queue and in the pod.
+                              It holds no payload.'
+                            type: boolean
                           resources:
                             properties:
                               requests:

@@ -26,6 +26,9 @@ class RouterOptions(Schema):
     """How long a request is held while no pod is ready, before it gets 503 or `UNAVAILABLE`."""
     queue_timeout_seconds: int = Field(30, ge=1, le=3000)
     """How long a request may wait while all pods are busy, before it gets 503 or `UNAVAILABLE`."""
+    access_log: bool = False
+    """Whether each router writes a JSON line for each request to its log: the ID, caller, release, GPU class, pod,
+    status, and time in the queue and in the pod. It holds no payload."""
     resources: Resources | None = None
     """The CPU and memory of each router pod. By default it requests 100m and 64Mi, and is limited to 512Mi, as far as
     the namespace's quotas and limit ranges allow."""

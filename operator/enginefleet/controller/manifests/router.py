@@ -5,13 +5,14 @@ running pod, which the kubelet turns into a file within a second. So no change o
 router.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import GROUP, RELEASE_LABEL, fingerprint
 from enginefleet.api.protocols import OPENAI, PORTS
 from enginefleet.api.schema import Json
+from enginefleet.api.spec.access import Access
 from enginefleet.api.spec.pod import PodSettings, Resources
 from enginefleet.api.spec.router import WORK_SECONDS
 from enginefleet.controller.manifests import haproxy
@@ -38,6 +39,7 @@ FITTED_ANNOTATION = f"{GROUP}/resources-fitted"
 """Marks a Deployment whose pods' resources the operator chose."""
 KUBELET_PORT = 8405
 DEFAULT_RESOURCES = Resources(requests={"cpu": "100m", "memory": "64Mi"}, limits={"memory": "512Mi"})
+_MOUNTS = {"config": haproxy.DIRECTORY, "tokens": "/etc/tokens", "scratch": "/run/router", "tls": "/etc/tls"}
 
 
 @dataclass(frozen=True)
@@ -134,6 +136,7 @@ def _pod_template(
     }
     last_request = routing.protocol.longest_request_seconds
     longest_wait = router.wake_timeout_seconds + router.queue_timeout_seconds
+    volumes = {"config": {"downwardAPI": {"items": items}}} | _secret_volumes(model.spec.access)
     labels = pod_labels(model, Role.ROUTER) | check_labels(model) | secrets_label(model)
     annotations = outside_mesh(pod.pod_annotations or {}, ADMIN_PORT, KUBELET_PORT)
     return {
@@ -147,10 +150,21 @@ def _pod_template(
             priorityClassName=pod.priority_class_name,
             terminationGracePeriodSeconds=model.spec.rollout.drain_seconds + longest_wait + last_request,
             topologySpreadConstraints=[spread],
-            containers=[_haproxy(size, _variables(model, routing, settings), settings)],
-            volumes=[{"name": "config", "downwardAPI": {"items": items}}],
+            containers=[_haproxy(size, _variables(model, routing, settings), volumes, settings)],
+            volumes=[{"name": volume} | source for volume, source in volumes.items()],
         ),
     }
+
+
+def _secret_volumes(access: Access) -> dict[str, Json]:
+    """The Secrets are optional, so that a router can report a missing one, and the kubelet empties a deleted one."""
+    secrets = {"tokens": access.token_secret_name, "tls": access.tls_secret_name}
+    volumes: dict[str, Json] = {
+        volume: {"secret": {"secretName": secret, "optional": True}} for volume, secret in secrets.items() if secret
+    }
+    if access.token_secret_name:  # for the list of its keys
+        volumes["scratch"] = {"emptyDir": {"medium": "Memory", "sizeLimit": "4Mi"}}
+    return volumes
 
 
 def _variables(model: InferenceModel, routing: Routing, settings: Settings) -> dict[str, str]:
@@ -163,6 +177,7 @@ def _variables(model: InferenceModel, routing: Routing, settings: Settings) -> d
         "STATEFUL": routing.sequences,
         "OPENAI": routing.protocol is OPENAI,
         "REPOSITORY": routing.has_several_models,
+        "ACCESS_LOG": router.access_log,
     }
     return {
         "MODEL": model.name,
@@ -178,7 +193,7 @@ def _variables(model: InferenceModel, routing: Routing, settings: Settings) -> d
     } | {switch: "1" for switch, is_on in switches.items() if is_on}
 
 
-def _haproxy(size: RouterSize, variables: Mapping[str, str], settings: Settings) -> Json:
+def _haproxy(size: RouterSize, variables: Mapping[str, str], volumes: Collection[str], settings: Settings) -> Json:
     """Builds the container. The image's stop signal makes HAProxy finish its requests before it exits."""
     return {
         "name": "haproxy",
@@ -187,6 +202,8 @@ def _haproxy(size: RouterSize, variables: Mapping[str, str], settings: Settings)
         "env": [
             {"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
             *({"name": variable, "value": value} for variable, value in variables.items()),
+            # The scripts check tokens if TOKENS names a directory, and likewise for TLS.
+            *({"name": volume.upper(), "value": _MOUNTS[volume]} for volume in volumes if volume != "config"),
         ],
         "ports": [{"name": port, "containerPort": number} for port, number in (PORTS | {"router": ADMIN_PORT}).items()],
         "resources": size.resources.to_json(),
@@ -195,7 +212,9 @@ def _haproxy(size: RouterSize, variables: Mapping[str, str], settings: Settings)
         "livenessProbe": _get("/live") | {"periodSeconds": 10, "timeoutSeconds": 5, "failureThreshold": 6},
         "lifecycle": {"preStop": _get("/drain")},
         "terminationMessagePolicy": "FallbackToLogsOnError",
-        "volumeMounts": [{"name": "config", "mountPath": haproxy.DIRECTORY, "readOnly": True}],
+        "volumeMounts": [
+            {"name": volume, "mountPath": _MOUNTS[volume], "readOnly": volume != "scratch"} for volume in volumes
+        ],
     }
 
 

@@ -43,6 +43,8 @@ class Endpoint:
     """The pod's release. Like `gpu_class`, it is empty if it is not known."""
     gpu_class: str = ""
     has_sequences: bool = False
+    name: str = ""
+    """The pod's name, for the access log."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,7 @@ class Routing:
             lines.append(f"release_in_dns {release}")
         if canaries := [route.release for route in self.routes if route.percent is not None and not route.is_withdrawn]:
             lines.append(f"canary {self.canary_percent} {' '.join(canaries)}")
+        lines += sorted(f"pod {endpoint.address} {endpoint.name}" for endpoint in self.endpoints if endpoint.name)
         if self.load:
             lines.append(f"load {self.load}")
         if self.sequences:

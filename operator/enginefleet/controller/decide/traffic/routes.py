@@ -39,6 +39,7 @@ def routing_of(
             labels.get(RELEASE_LABEL, ""),
             labels.get(GPU_CLASS_LABEL) or classes.get(pod.name) or "",
             SEQUENCE_POD.items() <= labels.items(),
+            pod.name,
         )
         for pod, labels in ((pod, pod.metadata.labels) for pod in workload.available)
         if pod.ip and labels.get(MODEL_UID_LABEL, model.metadata.uid) == model.metadata.uid

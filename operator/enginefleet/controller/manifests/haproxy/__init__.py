@@ -8,5 +8,5 @@ CONFIG_FILE, ROUTES_FILE = "haproxy.cfg", "routes"
 FILES = {
     path.name: path.read_text()
     for path in sorted(files(__package__).iterdir(), key=lambda path: path.name)
-    if path.name.endswith((".cfg", ".lua"))
+    if path.name.endswith((".cfg", ".lua", ".pem", ".sh"))
 }

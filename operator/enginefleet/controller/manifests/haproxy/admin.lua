@@ -1,9 +1,12 @@
 -- Answers the operator, Prometheus and the kubelet. HAProxy loads this file, which loads the others.
 
 local load, pods, requests, routes = require("load"), require("pods"), require("requests"), require("routes")
-local json = require("json")
+local json, secrets = require("json"), require("secrets")
 require("releases")
 local sequences = os.getenv("STATEFUL") and require("sequences")
+local tokens = os.getenv("TOKENS") and require("tokens")
+if os.getenv("TLS") then require("tls") end
+if os.getenv("ACCESS_LOG") then require("access_log") end
 local now, quoted = routes.now, json.quoted
 
 local MODEL, DRAIN_SECONDS = os.getenv("MODEL"), tonumber(os.getenv("DRAIN_SECONDS"))
@@ -34,20 +37,24 @@ local function counters()
   local idle = (requests.note_use() and 0) or math.max(0, now() - (requests.last_use or started))
   return 200, (
     '{"routing":%s,"pods":%d,"sequencePods":%s,"held":%d,"expired":%d,"idleSeconds":%.3f,"uptimeSeconds":%.3f,'
-      .. '"wasUsed":%s,"releases":%s,"load":%s}'
+      .. '"wasUsed":%s,"releases":%s,"load":%s,"secrets":%s}'
   ):format(
     quoted(pods.routes and pods.routes.id or ""), reached, sequences and sequences.pod_count() or "null",
     requests.held(), requests.expired, idle, math.max(0, now() - started), requests.last_use ~= nil,
-    json.encode(by_release(in_flight)), load.report(requests.held())
+    json.encode(by_release(in_flight)), load.report(requests.held()), json.encode(secrets.states)
   )
 end
 
 local function metrics()
   local healthy, in_flight = pods.survey()
   local lines = {}
-  local function family(name, kind, help, of_group)
+  local function begin(name, kind, help)
     name = "enginefleet_router_" .. name
     table.insert(lines, ("# HELP %s %s\n# TYPE %s %s"):format(name, help, name, kind))
+    return name
+  end
+  local function family(name, kind, help, of_group)
+    name = begin(name, kind, help)
     if type(of_group) == "number" then
       return table.insert(lines, ("%s{model=%s} %d"):format(name, quoted(MODEL), of_group))
     end
@@ -78,6 +85,18 @@ local function metrics()
   family("expired_requests_total", "counter", "Held requests that no pod came for.", requests.expired)
   family("queued_requests", "gauge", "Requests that wait for a pod to have room.", load.queued())
   family("shed_requests_total", "counter", "Requests that were refused since the pods were busy.", requests.shed)
+  if tokens then
+    family("unauthenticated_requests_total", "counter", "Requests without a valid token.", tokens.refused)
+    local function put(name, caller, value, label)
+      table.insert(lines, ("%s{model=%s,caller=%s%s} %d"):format(name, quoted(MODEL), quoted(caller), label, value))
+    end
+    local name = begin("caller_requests_total", "counter", "Requests with a valid token, by outcome.")
+    for caller, own in pairs(tokens.callers) do
+      for outcome, count in pairs(own.outcomes) do put(name, caller, count, ",outcome=" .. quoted(outcome)) end
+    end
+    name = begin("tokens", "gauge", "The tokens that the router accepts.")
+    for caller, own in pairs(tokens.callers) do put(name, caller, own.tokens, "") end
+  end
   return 200, table.concat(lines, "\n") .. "\n"
 end
 
@@ -88,8 +107,14 @@ local function callers(applet)
   return 200, tostring(math.max(requests.held(), load.has_risen and 1 or 0))
 end
 
+-- Only a restart brings back the process that lists the callers.
+local function live()
+  return tokens and tokens.is_stuck and 503 or 200, ""
+end
+
 -- A router that cannot reach the pods must not get requests, nor take the place of one that can.
 local function ready()
+  if not secrets.have_worked() or live() ~= 200 then return 503, "" end
   local _, _, reached, expected = pods.survey()
   local has_routes = pods.routes and pods.routes.id
   if (has_routes and expected == 0) or (reached > 0 and (has_routes or not sequences)) then well_at = now() end
@@ -123,6 +148,6 @@ local function serve(name, answers)
 end
 
 serve("admin", { ["/counters"] = counters, ["/metrics"] = metrics, ["/callers"] = callers })
-serve("kubelet", { ["/ready"] = ready, ["/live"] = function() return 200, "" end, ["/drain"] = drain })
+serve("kubelet", { ["/ready"] = ready, ["/live"] = live, ["/drain"] = drain })
 
 core.register_init(function() started = now() end)

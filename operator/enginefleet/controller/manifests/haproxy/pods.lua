@@ -3,7 +3,7 @@
 -- Each pod's launcher answers the agent check: `ready`, or `drain` once the pod stops or if it is another model's.
 -- DNS may be 30 s behind, so a pod that only DNS knows gets no request before it has said `ready`.
 
-local routes = require("routes")
+local routes, run = require("routes"), require("commands").run
 
 local pods = { by_name = {} }
 local LANES = { "http", "grpc", "unqueued" }
@@ -30,15 +30,6 @@ function pods.assign(pool, release)
   pool.release, pool.is_filled, has_new_pool = release, false, true
 end
 
-local function run(...)
-  local socket = core.tcp()
-  if not socket:connect("abns@commands-" .. os.getenv("POD_IP")) then return "" end -- HAProxy is stopping
-  socket:send(table.concat({ ... }, ";") .. "\n")
-  local reply = socket:receive("*a")
-  socket:close()
-  return reply or ""
-end
-
 local function addresses_in_dns()
   local found = {}
   for _, slot in pairs(core.backends.in_dns.servers) do
@@ -48,7 +39,7 @@ local function addresses_in_dns()
   return found
 end
 
-local function wanted_servers(in_dns)
+local function wanted_servers(in_dns, assigned)
   local wanted, current, pools = {}, routes.current, {}
   local function want(backend, address, group)
     wanted[backend .. " " .. address] = { backend = backend, address = address, group = group }
@@ -59,8 +50,8 @@ local function wanted_servers(in_dns)
   end
   for address, group in pairs(current.pods) do
     if group.pool ~= "none" then want_in(group.pool, address, group) end
-    for _, pool in ipairs(pods.named_pools) do
-      if pool.release == group.release and current.releases[pool.release] then want_in(pool.name, address, group) end
+    for pool, release in pairs(assigned) do
+      if release == group.release and current.releases[release] then want_in(pool.name, address, group) end
     end
     if group.pool == "main" and os.getenv("STATEFUL") then want("stream_sequences", address, group) end
     if address == current.sequence_pod then
@@ -113,14 +104,17 @@ end
 
 -- New servers come first, so that no request finds a backend empty.
 local function converge(in_dns)
-  local wanted, assigned = wanted_servers(in_dns), {}
+  local assigned = {} -- a request may reassign a pool during any command, and during `get_stats`
   for _, pool in ipairs(pods.named_pools) do assigned[pool] = pool.release end
+  local wanted = wanted_servers(in_dns, assigned)
   for key, entry in pairs(wanted) do
     local server, is_new = servers[key] or add(entry), not servers[key]
     if server then
       servers[key], server.group = server, entry.group
       if entry.group ~= routes.unknown then
-        server.release = entry.group.release
+        -- These outlast the pod's place in the routes, as its last requests may.
+        server.release, server.class = entry.group.release, entry.group.class
+        server.pod = routes.current.names[entry.address]
       elseif is_new and not routes.are_frozen then
         server.release = routes.current.release_in_dns
       end
@@ -184,10 +178,13 @@ end
 -- of those that should pass.
 function pods.survey()
   local healthy, in_flight, reached, expected = {}, {}, 0, 0
-  for _, server in pairs(pods.by_name) do
+  local all = {} -- in HAProxy 3.2, `get_stats` lets the task run that changes the table
+  for _, server in pairs(pods.by_name) do table.insert(all, server) end
+  for _, server in ipairs(all) do
     local group = server.group
     in_flight[group] = (in_flight[group] or 0) + (server.handle:get_cur_sess() or 0)
-    if server.backend == "http_" .. group.pool and not retired[server] and not server.handle:is_draining() then
+    local is_current = pods.by_name[server.name] and not retired[server]
+    if server.backend == "http_" .. group.pool and is_current and not server.handle:is_draining() then
       local stats = server.handle:get_stats()
       expected = expected + (server.is_listed and 1 or 0)
       if stats and stats.status:find("^UP") and (stats.check_status or ""):find("L7OK") then

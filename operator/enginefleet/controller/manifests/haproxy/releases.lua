@@ -46,12 +46,15 @@ core.register_action("find_release", { "http-req" }, function(txn, patience)
   end
   while routes.current.releases[release] and not filled_pool(release) and now() < deadline do core.msleep(5) end
   if patience == "hold" then
-    requests.hold_until(function() return ready_pool() or is_unknown(release) or requests.would_wait_in_vain() end)
+    requests.hold_until(txn, function()
+      return ready_pool() or is_unknown(release) or requests.would_wait_in_vain()
+    end)
   end
   local pool = ready_pool()
   if is_unknown(release) then
     local known = table.concat(routes.current.releases, ", ")
-    txn:set_var("txn.no_release", "the model serves no release of that name, only: " .. known)
+    txn:set_var("txn.no_release", 1)
+    txn:set_var("txn.refusal", "the model serves no release of that name, only: " .. known)
   elseif pool then
     txn:set_var("txn.pool", pool.name)
     txn:set_var("txn.pool_key", pool.key)

@@ -1,6 +1,7 @@
 -- Holds requests while no pod is ready, refuses those that would wait too long, and counts the others.
 
 local load, pods, routes = require("load"), require("pods"), require("routes")
+local tokens = os.getenv("TOKENS") and require("tokens")
 local now = routes.now
 
 local requests = {
@@ -37,8 +38,10 @@ function requests.note_use()
   end
 end
 
-function requests.hold_until(is_over)
-  local wait, deadline = {}, now() + HOLD_SECONDS
+function requests.hold_until(txn, is_over)
+  local wait, began, earlier = {}, now(), txn:get_var("txn.held_ms") or 0
+  local deadline = began + HOLD_SECONDS
+  txn:set_var("txn.is_held", 1) -- which stays if the client leaves
   while not is_over() do
     if now() > deadline then
       requests.expired = requests.expired + 1
@@ -46,8 +49,10 @@ function requests.hold_until(is_over)
     end
     waiting[wait], requests.last_use = now(), now()
     core.msleep(40)
+    txn:set_var("txn.held_ms", earlier + math.floor((now() - began) * 1000))
   end
   waiting[wait] = nil
+  txn:unset_var("txn.is_held")
 end
 
 -- For a request that only a pod in the routes can answer. The kubelet gives a stopping pod no new routes.
@@ -57,7 +62,7 @@ end
 
 core.register_action("hold", { "http-req" }, function(txn)
   local lane = txn:get_var("txn.lane")
-  requests.hold_until(function() return txn.f:nbsrv(lane .. "_main") + txn.f:nbsrv(lane .. "_canary") > 0 end)
+  requests.hold_until(txn, function() return txn.f:nbsrv(lane .. "_main") + txn.f:nbsrv(lane .. "_canary") > 0 end)
 end)
 
 core.register_fetches("is_canarys", function(txn)
@@ -109,13 +114,13 @@ local function outcome_of(txn)
   return status < 400 and "ok" or "client_error"
 end
 
-local function count(txn, server)
+local function count(txn, server, outcome)
   requests.last_use = now()
   if not server then -- it never left the queue
     if txn.f:status() == 503 then requests.shed = requests.shed + 1 end
     return
   end
-  local group, recent, outcome = server.group, server.group.recent, outcome_of(txn)
+  local group, recent = server.group, server.group.recent
   server.answered = server.answered + 1
   backlog.answered = backlog.answered + (txn:get_var("txn.large") or 0)
   group.outcomes[outcome] = group.outcomes[outcome] + 1
@@ -138,10 +143,11 @@ local function count(txn, server)
   end
 end
 
--- Counts an inference request. Returns the release that answered, since a second call to Lua would add latency.
+-- Counts a request. Returns the release that answered, since a second call to Lua would add latency.
 core.register_fetches("record", function(txn)
-  local server = pods.by_name[txn.f:srv_name() or ""]
-  if txn:get_var("txn.began") then count(txn, server) end
+  local server, outcome = pods.by_name[txn.f:srv_name() or ""], outcome_of(txn)
+  if txn:get_var("txn.began") then count(txn, server, outcome) end
+  if tokens then tokens.count(txn:get_var("txn.caller"), outcome) end
   return server and server.release or ""
 end)
 

@@ -30,10 +30,10 @@ local function group_of(release, class)
 end
 
 routes.unknown = group_of("-", "-")
-routes.current = { pods = {}, stateless = {}, releases = {} }
+routes.current = { pods = {}, stateless = {}, releases = {}, names = {} }
 
 local function parse(text)
-  local parsed = { text = text, pods = {}, stateless = {}, releases = {}, named = { [routes.unknown] = true } }
+  local parsed = { text = text, pods = {}, stateless = {}, releases = {}, names = {}, named = { [routes.unknown] = true } }
   for line in text:gmatch("[^\n]+") do
     local words = core.tokenize(line, " ", true)
     local kind, value = words[1], words[2]
@@ -44,6 +44,8 @@ local function parse(text)
       for index = 7, #words do parsed.pods[words[index]] = group end
     elseif kind == "releases" then -- both a list and a set
       for index = 2, #words do parsed.releases[index - 1], parsed.releases[words[index]] = words[index], true end
+    elseif kind == "pod" then
+      parsed.names[value] = words[3]
     elseif kind == "stateless" then
       parsed.stateless[value:gsub("%%(%x%x)", function(hex) return string.char(tonumber(hex, 16)) end)] = true
     elseif kind == "load" then

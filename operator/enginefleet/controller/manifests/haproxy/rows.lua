@@ -1,6 +1,6 @@
 -- Learns how many rows a request has from one pod's statistics, since reading each request would cost too much.
 
-local pods, routes = require("pods"), require("routes")
+local commands, pods, routes = require("commands"), require("pods"), require("routes")
 
 local rows = {}
 local MOST_BYTES, LEAST_REQUESTS = 1 << 20, 20
@@ -8,7 +8,7 @@ local MOST_BYTES, LEAST_REQUESTS = 1 << 20, 20
 local last = {}
 
 local function statistics_of(address)
-  local socket = core.tcp()
+  local socket = commands.new_socket()
   socket:settimeout(2)
   if not socket:connect(address:find(":") and "[" .. address .. "]" or address, 8000) then return "" end
   socket:send("GET /v2/models/stats HTTP/1.0\r\n\r\n")

@@ -124,7 +124,7 @@ core.register_action("find_sequence", { "http-req" }, function(txn)
   if routes.current.stateless[model] then return end
   local id = txn:get_var("txn.stream") and parameters.sequence_id
   local chosen
-  requests.hold_until(function()
+  requests.hold_until(txn, function()
     local server
     if id and note_pods() then
       server = stream_server(txn, id, parameters.sequence_start == ENCODED_TRUE)
@@ -136,7 +136,8 @@ core.register_action("find_sequence", { "http-req" }, function(txn)
   end)
   if not chosen then return txn:set_var("txn.refusal", "the pod that keeps the state of this sequence is not ready") end
   if (releases.asked_for(txn) or chosen.release) ~= chosen.release then
-    return txn:set_var("txn.conflict", "a pod of another release keeps the state of this sequence")
+    txn:set_var("txn.conflict", 1)
+    return txn:set_var("txn.refusal", "a pod of another release keeps the state of this sequence")
   end
   txn:set_var("txn.backend", chosen.backend)
   txn:set_var("txn.pod", chosen.name)
