@@ -1,11 +1,8 @@
 """What router pods find in the Secrets that they mount, as a test dictates."""
 
-from enginefleet.api.names import fingerprint
-from enginefleet.controller.manifests.common import SECRETS_LABEL
 from enginefleet.controller.views.router import SecretState
 
-_MISSING = SecretState(problem="missing", detail="the Secret has no key", usable=False)
-_NAMES = (None, "tokens", "other", "certificate")
+_MISSING = SecretState(problem="missing", detail="it does not exist, or has no keys", usable=False)
 
 
 class Secrets:
@@ -13,8 +10,5 @@ class Secrets:
         self.states = {}
 
     def of(self, router):
-        label = router["metadata"]["labels"].get(SECRETS_LABEL)
-        names = next(([a, b] for a in _NAMES for b in _NAMES if fingerprint([a, b]) == label), [None, None])
-        return {
-            kind: self.states.get(name, _MISSING) for kind, name in zip(("tokens", "tls"), names, strict=True) if name
-        }
+        volumes = (volume for volume in router["spec"]["volumes"] if "secret" in volume)
+        return {volume["name"]: self.states.get(volume["secret"]["secretName"], _MISSING) for volume in volumes}
