@@ -16,7 +16,10 @@ _KUBERNETES = (
     "etcd=3.4.16",
     "coredns=1.8.4",
 )
-_PROMETHEUS = ("prometheus=2.34.0",)  # Debian's is built without Kubernetes discovery
+_ALONE = {
+    "prometheus": ("prometheus=2.34.0",),  # Debian's is built without Kubernetes discovery
+    "traefik": ("traefik=3.7.1",),
+}
 
 # Program to Debian package.
 _DEBIAN = {
@@ -47,7 +50,7 @@ def binary(name: str) -> Path:
         return _debian_program(name)
     if name == "promtool":
         return cached("promtool", "debian", _unpack_promtool) / "usr/bin" / name
-    packages = _PROMETHEUS if name == "prometheus" else _KUBERNETES
+    packages = _ALONE.get(name, _KUBERNETES)
     prefix = cached("conda", digest(*packages), lambda to: run(sys.executable, "-c", _CONDA_INSTALL, to, *packages))
     path = prefix / "bin" / name
     if not path.exists():

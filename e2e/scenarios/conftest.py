@@ -6,7 +6,7 @@ from e2e.cluster.provider import get_cluster
 from e2e.cluster.requirements import NoProviderError
 from e2e.harness.lab import open_lab, post_mortem
 from e2e.harness.prometheus import prometheus
-from e2e.images import product
+from e2e.images import gateway, product
 from enginefleet.kube import kinds
 
 _RELEASES = {"0.1.0": "31f67c6", "0.2.0": "448ae02"}
@@ -18,13 +18,19 @@ def earlier_releases():
 
 
 @pytest.fixture(scope="session")
+def gateway_image():
+    return gateway.gateway_image()
+
+
+@pytest.fixture(scope="session")
 def shared_lab(request):
     try:
         cluster = get_cluster("e2e")
     except NoProviderError as error:
         pytest.skip(str(error))
-    if any("earlier_releases" in item.fixturenames for item in request.session.items):
-        request.getfixturevalue("earlier_releases")  # it downloads, and the cluster's network has no route out
+    for download in ("earlier_releases", "gateway_image"):  # the cluster's network has no route out
+        if any(download in item.fixturenames for item in request.session.items):
+            request.getfixturevalue(download)
     with open_lab(cluster, keep=bool(os.environ.get("KEEP_CLUSTER"))) as lab:
         yield lab
 

@@ -11,10 +11,10 @@ from enginefleet.api.interface import Interface
 from enginefleet.api.names import RELEASE_LABEL, ROLE_LABEL
 from enginefleet.controller.manifests.common import TOKENS_LABEL
 from enginefleet.kube.client import Kube
-from enginefleet.kube.kinds import INFERENCE_MODEL, NODE, POD, SERVICE
+from enginefleet.kube.kinds import INFERENCE_MODEL, POD, SERVICE
+from tests.api.nodes import node_with_kubelet
 from tests.api.tenants import put, run, tenant
 from tests.servers.base import Reply
-from tests.servers.kubelet import kubelet
 from tests.servers.triton import EchoTriton
 
 NAMESPACE = "callers"
@@ -43,15 +43,8 @@ TEXT = interface(0, text_input=("BYTES", [1], [1]), max_tokens=("INT32", [1], [1
 
 @pytest.fixture(scope="module")
 def listening(kubeconfig):
-    with kubelet(ports := {}) as port:
-        status = {
-            "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
-            "daemonEndpoints": {"kubeletEndpoint": {"Port": port}},
-        }
-        kube = Kube(kubeconfig=str(kubeconfig))
-        node = put(kube, NODE.manifest({"name": "forwarding"}, status=status))
+    with node_with_kubelet(kubeconfig, "forwarding", ports := {}):
         yield ports
-        kube.delete(NODE, "", "forwarding", node["metadata"]["uid"])
 
 
 @pytest.fixture(scope="module")

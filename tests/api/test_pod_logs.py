@@ -9,9 +9,9 @@ import pytest
 
 from enginefleet.api.names import GPU_CLASS_LABEL, MODEL_LABEL, MODEL_UID_LABEL, RELEASE_LABEL, ROLE_LABEL
 from enginefleet.kube.client import Kube
-from enginefleet.kube.kinds import INFERENCE_MODEL, NODE, POD
+from enginefleet.kube.kinds import INFERENCE_MODEL, POD
+from tests.api.nodes import node_with_kubelet
 from tests.api.tenants import put, run, tenant, user
-from tests.servers.kubelet import kubelet
 
 NAMESPACE = "readers"
 RUNNING = {"state": {"running": {}}, "containerID": "test://2"}
@@ -25,15 +25,8 @@ def at(second, text):
 
 @pytest.fixture(scope="module")
 def logs(kubeconfig):
-    with kubelet({}, logs := {}) as port:
-        status = {
-            "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
-            "daemonEndpoints": {"kubeletEndpoint": {"Port": port}},
-        }
-        kube = Kube(kubeconfig=str(kubeconfig))
-        node = put(kube, NODE.manifest({"name": "logging"}, status=status))
+    with node_with_kubelet(kubeconfig, "logging", {}, logs := {}):
         yield logs
-        kube.delete(NODE, "", "logging", node["metadata"]["uid"])
 
 
 @pytest.fixture(scope="module")

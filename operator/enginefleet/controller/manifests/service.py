@@ -18,9 +18,9 @@ def service(
     metadata = owned_metadata(model, Role.SERVER, model.short_name, {**labels, **(asked.labels or {})})
     if asked.annotations:
         metadata["annotations"] = asked.annotations
-    # A mesh or a gateway would take the protocol from a port's name.
+    # A mesh or a gateway would take the protocol from a port's name, or else speak HTTP/1.1 to it.
     encrypted = {"appProtocol": "https"} if TLS_LABEL in narrowing else {}
-    ports = [_port("http") | encrypted, _port("grpc") | encrypted]
+    ports = [_port("http") | encrypted, _port("grpc") | (encrypted or {"appProtocol": "kubernetes.io/h2c"})]
     if asked.type == "ClusterIP" or not model.spec.access.is_guarded:  # the metrics need no token
         ports.append(_port("metrics"))
     spec = {"type": asked.type, "selector": selector(model, role) | dict(narrowing), "ports": ports}

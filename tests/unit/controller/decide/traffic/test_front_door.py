@@ -70,6 +70,12 @@ def settle(cluster, **spec):
     return cluster.status()
 
 
+def test_without_tls_a_gateway_is_told_that_the_grpc_port_speaks_http2():
+    cluster = with_secrets(1)
+    cluster.serve(access=TOKENS, **QUICK)
+    assert [port.get("appProtocol") for port in service(cluster)["spec"]["ports"]] == [None, "kubernetes.io/h2c", None]
+
+
 def test_a_model_is_closed_from_its_first_pod_to_its_last_through_a_canary_and_sleep():
     cluster = with_secrets(3)
     never_open(cluster)
