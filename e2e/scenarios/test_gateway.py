@@ -52,7 +52,7 @@ def gateway(gateway_image, lab):
     flags = ("--providers.kubernetesgateway", "--entrypoints.https.address=:443", "--global.checknewversion=false")
     pod = {"spec": {"tolerations": [{"operator": "Exists"}]}}
     kubectl("run", "traefik", "-n=gateway", f"--image={gateway_image}", f"--overrides={json.dumps(pod)}", "--", *flags)
-    kubectl("wait", "-n=gateway", "--for=condition=Ready", "pod/traefik", "--timeout=60s")
+    kubectl("wait", "-n=gateway", "--for=condition=Ready", "pod/traefik", "--timeout=30s")
     yield kubectl("get", "-n=gateway", "pod/traefik", "-o=jsonpath={.status.podIP}")
     print(kubectl("logs", "-n=gateway", "traefik"), kubectl("describe", "-A", "gateways,httproutes,grpcroutes"))
     kubectl("delete", "namespaces", "gateway", "ml", "--wait=false")
@@ -102,7 +102,7 @@ def test_the_example_serves_callers_with_a_token_and_wakes(gateway, lab, tmp_pat
     (tmp_path / "wrong.token").write_text("wrong")
     with pytest.raises(CommandError, match="does not accept the token"):
         lab.cli("infer", "minilm", f"--token-file={tmp_path / 'wrong.token'}")
-    logged = [line.get("request", {}) for line in json.loads(lab.cli("logs", "minilm", "--router", "-o=json"))["lines"]]
+    logged = [line.get("request", {}) for line in json.loads(lab.cli("logs", "minilm", "--router", "-ojson"))["lines"]]
     assert [entry["caller"] for entry in logged if entry.get("traceId") == TRACE] == ["shop"]
 
     lab.edit("minilm", sleepAfterSeconds=10)

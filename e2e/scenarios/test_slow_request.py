@@ -56,7 +56,7 @@ def test_a_slow_request_and_a_python_error_are_found(lab):
         lab.apply("nap", **shelf.spec(FILES), router={"accessLog": True}, tracing=tracing)
         release = lab.wait_ready("nap").target_release
         (pod,) = lab.pod_names("nap")
-        wait_until("the routers to take the Service", lambda: '"requestId": "' in lab.cli("infer", "nap", "-o=json"))
+        wait_until("the routers to take the Service", lambda: '"requestId": "' in lab.cli("infer", "nap", "-ojson"))
 
         planted = set()
         for protocol in ("http", "grpc"):

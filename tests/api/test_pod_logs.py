@@ -104,8 +104,9 @@ def test_every_pod_and_its_last_crash_in_the_order_of_time(model, cli):
                 "text": "cannot load",
             }
         ]
-    lines = json.loads(cli("m", "--router", "-o", "json").stdout)["lines"]
-    assert [line.get("request") for line in lines] == [None, {"status": 200}]
+    routers = json.loads(cli("m", "--router", "-o", "json").stdout)
+    assert [line.get("request") for line in routers["lines"]] == [None, {"status": 200}]
+    assert routers["notes"] == ["the routers log requests only with router.accessLog: true"]
 
 
 def test_each_way_to_get_no_log_is_named(kubeconfig, model, cli):

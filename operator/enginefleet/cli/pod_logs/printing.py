@@ -30,6 +30,8 @@ def print_logs(
             if follow:
                 click.echo(text, err=True)
 
+    if wanted.role is Role.ROUTER and (router := model.spec.router_settings).enabled and not router.access_log:
+        note("the routers log requests only with router.accessLog: true")
     reader = LogReader(kube, model, wanted, tail, note)
     if follow:
         for line in reader.follow():
