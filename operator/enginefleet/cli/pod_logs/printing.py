@@ -35,11 +35,14 @@ def print_logs(
     reader = LogReader(kube, model, wanted, tail, note)
     if follow:
         for line in reader.follow():
-            if as_json:
-                echo_json(_document(line), on_one_line=True)
-            else:
-                click.echo(_text(line))
-        return
+            click.echo(json.dumps(_document(line)) if as_json else _text(line))
+    else:
+        _print_so_far(reader, notes, as_json=as_json)
+
+
+def _print_so_far(reader: LogReader, notes: list[str], *, as_json: bool) -> None:
+    """`notes` grows as the reader meets pods with no log."""
+    model = reader.model
     read: set[Container] = set()
     lines, documents = reader.so_far(reader.containers(), read), []
     for line in lines:
