@@ -1,6 +1,7 @@
 """What the router gains and costs. docs/project/benchmarks.md has the method."""
 
 import asyncio
+import secrets
 import statistics
 import threading
 import time
@@ -12,12 +13,13 @@ from e2e.clients.load import steady_load
 from e2e.cluster.provider import get_cluster
 from e2e.cluster.shell import wait_until
 from e2e.harness.changes import harmless_env
-from e2e.harness.fleet import connect
+from e2e.harness.fleet import Credentials, accepts, connect
 from e2e.harness.lab import Lab, open_lab
 from e2e.harness.routers import await_pods, await_steady_speeds, by_class
 from e2e.models import tiny
 from e2e.simulation import gpus
-from enginefleet.api.names import GPU_CLASS_LABEL
+from enginefleet.api.names import GPU_CLASS_LABEL, ROLE_LABEL
+from enginefleet.kube.kinds import NETWORK_POLICY
 
 _PASS_MILLISECONDS = {"a100-sxm4-40gb-sm80": 80, "l4-sm89": 40, "rtx-3090-sm86": 20, "rtx-4090-sm89": 10}
 _LIMIT_SECONDS = 10 * max(_PASS_MILLISECONDS.values()) / 1000
@@ -84,18 +86,34 @@ def _one_class(lab: Lab) -> dict[str, float]:
 
 
 def _added_latency(lab: Lab) -> dict[str, float]:
-    await_pods(lab, "router", 2)
+    token = secrets.token_hex(32)
+    lab.apply_secret(lab.namespace, "tokens", {"bench": token})
+    _set_tokens(lab, "tokens")
+    # With tokens only the routers may reach a pod, so the baseline needs a policy of its own.
+    clients = [{"from": [{"ipBlock": {"cidr": lab.cluster.client_range}}]}]
+    spec = {"podSelector": {"matchLabels": {ROLE_LABEL: "server"}}, "ingress": clients}
+    lab.kube.create(NETWORK_POLICY, NETWORK_POLICY.manifest({"namespace": lab.namespace, "name": "direct"}, spec=spec))
     (pod,), figures = lab.pods("model"), {}
+    wait_until("the policy to admit the baseline", lambda: accepts(f"{pod['status']['podIP']}:8000"))
     for protocol, port in {"http": 8000, "grpc": 8001}.items():
         with (
             lab.address("model", protocol) as service,
-            connect(service, protocol, "model") as routed,
+            connect(service, protocol, "model", Credentials(token)) as routed,
             connect(f"{pod['status']['podIP']}:{port}", protocol, "model") as direct,
         ):
             pairs = [[_seconds(infer, tiny.X) for infer in (routed, direct)] for _ in range(_PAIRS)]
         through, straight = (1000 * statistics.median(side) for side in zip(*pairs, strict=True))
         figures |= {f"router_direct_{protocol}_ms": straight, f"router_added_{protocol}_ms": through - straight}
+    lab.kubectl("delete", "networkpolicy", "direct")
+    _set_tokens(lab, None)
     return figures | {"router_added_ms": max(figures["router_added_http_ms"], figures["router_added_grpc_ms"])}
+
+
+def _set_tokens(lab: Lab, secret: str | None) -> None:
+    old = await_pods(lab, "router", 2)
+    lab.edit("model", access={"tokenSecretName": secret})
+    await_pods(lab, "router", 2, but=old)
+    lab.wait_ready("model")
 
 
 def _failures(lab: Lab) -> dict[str, float]:

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.serialization import BestAvailableEncryption, Encoding, NoEncryption, PrivateFormat
 
-from tests.router.stage import until
+from tests.router.stage import request, stub, until
 from tests.router.test_tokens import ROUTING, bearer, guarded, losing_no_request
 from tests.servers.authority import PrivateAuthority
 
@@ -52,6 +52,9 @@ def test_a_certificate_is_renewed_with_no_lost_request(stage):
         for _ in range(3):
             router.mount("tls", keys := issued())
             until(lambda keys=keys: serves(router, keys) and serves(router, keys, 8001))
+    assert router.ask(bearer("secret"), body=bytes(20 << 20)).text == f"a {20 << 20}"
+    with router.grpc() as channel:
+        assert stub(channel).ModelInfer(request(20 << 20), metadata=[*bearer("secret").items()]).id == f"a {20 << 20}"
     assert (router.call()[0], router.loopback.call()[0]) == (401, 401)
     assert router.loopback.ask(bearer("secret")).status == 200
     assert router.secret("tls").problem is None
