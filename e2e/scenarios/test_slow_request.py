@@ -2,6 +2,7 @@
 
 import json
 import secrets
+import subprocess
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
 from e2e.cluster.shell import CommandError, wait_until
+from e2e.harness.fleet import CLI
 from e2e.models import repositories
 from e2e.simulation import gpus
 from tests.servers.collector import Collector
@@ -49,7 +51,7 @@ def logged(lab, *flags):
     return json.loads(lab.cli("logs", "nap", *flags, "--output=json"))["lines"]
 
 
-def test_a_slow_request_and_a_python_error_are_found(lab):
+def test_a_slow_request_and_a_python_error_are_found(lab, tmp_path):
     lab.hardware(one=[gpus.l4()])
     with repositories.shelf(lab) as shelf, Collector(lab.cluster.host_address) as collector:
         tracing = {"endpoint": f"http://collector.test:{collector.port}", "sampleRate": 0}
@@ -89,11 +91,16 @@ def test_a_slow_request_and_a_python_error_are_found(lab):
     with pytest.raises(CommandError, match=f"answered 404: .*{release}"):
         lab.cli("infer", "nap", "--release=0123456789")
 
-    # The error outlives a crash of its container.
-    lab.kubectl("exec", pod, "--", "sh", "-c", "kill -TERM 1")
-
-    def before_the_restart():
-        return [line["text"] for line in logged(lab, "--serving", f"--release={release}") if line["previous"]]
-
-    wait_until("the container to restart", before_the_restart, 60)
-    assert sum("nobody sleeps backwards" in text for text in before_the_restart()) == 1
+    # The error outlives its container, and a reader that follows the log goes on with the next one.
+    where = (f"--kubeconfig={lab.cluster.kubeconfig}", f"--namespace={lab.namespace}")
+    command = [CLI, "logs", "nap", "--serving", "--follow", *where]
+    with (followed := tmp_path / "followed").open("w") as file, subprocess.Popen(command, stdout=file) as following:
+        try:
+            wait_until("the log so far", lambda: "sleeps backwards" in followed.read_text(), 20)
+            lab.kubectl("exec", pod, "--", "sh", "-c", "kill -TERM 1")
+            wait_until("the next container", lambda: followed.read_text().count("Started HTTPService") == 2, 60)
+        finally:
+            following.terminate()
+    assert followed.read_text().count("sleeps backwards") == 1
+    lines = logged(lab, "--serving", f"--release={release}")
+    assert [line["previous"] for line in lines if "sleeps backwards" in line["text"]] == [True]

@@ -8,12 +8,31 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 
 from aiohttp import web
 
 from tests.servers.authority import PrivateAuthority
 
 _DATA, _ERROR = b"\0", b"\1"
+
+
+async def _log(logs: dict[str, list[str]], request: web.Request) -> web.StreamResponse:
+    query, name = request.query, "{pod}/{container}".format(**request.match_info)
+    if (lines := logs.get(name + "/previous" * ("previous" in query))) is None:
+        return web.Response(status=400, text=f"container {name} is not available")
+    await (response := web.StreamResponse()).prepare(request)
+    at = max(len(lines) - int(query.get("tailLines", len(lines))), 0)
+    since = datetime.fromisoformat(query.get("sinceTime", "2000-01-01T00:00:00Z"))
+    for _ in range(50 if "follow" in query else 1):
+        if not request.transport:
+            break
+        new, at = lines[at:], len(lines)
+        for stamp, text in (line.split(" ", 1) for line in new):
+            if datetime.fromisoformat(stamp) >= since:
+                await response.write(f"{f'{stamp} ' * ('timestamps' in query)}{text}\n".encode())
+        await asyncio.sleep(0.02 * ("follow" in query))
+    return response
 
 
 @contextmanager
@@ -23,21 +42,6 @@ def kubelet(listening: dict[tuple[str, int], int], logs: dict[str, list[str]] | 
     `listening` maps a pod's name and port to a port on loopback. `logs` has the lines of `POD/CONTAINER`, or of
     `POD/CONTAINER/previous`, each after its time. A stream that follows a log is cut each second, as a proxy may.
     """
-
-    async def log(request: web.Request) -> web.StreamResponse:
-        query, name = request.query, "{pod}/{container}".format(**request.match_info)
-        if (lines := (logs or {}).get(name + "/previous" * ("previous" in query))) is None:
-            return web.Response(status=400, text=f"container {name} is not available")
-        await (response := web.StreamResponse()).prepare(request)
-        at = max(len(lines) - int(query.get("tailLines", len(lines))), 0)
-        since = datetime.fromisoformat(query.get("sinceTime", "2000-01-01T00:00:00Z"))
-        for _ in range(10 if "follow" in query else 1):
-            new, at = lines[at:], len(lines)
-            for stamp, text in (line.split(" ", 1) for line in new):
-                if datetime.fromisoformat(stamp) >= since:
-                    await response.write(f"{f'{stamp} ' * ('timestamps' in query)}{text}\n".encode())
-            await asyncio.sleep(0.1 * ("follow" in query))
-        return response
 
     async def forward(request: web.Request) -> web.WebSocketResponse:
         socket = web.WebSocketResponse(protocols=["v4.channel.k8s.io"], max_msg_size=0)
@@ -64,7 +68,9 @@ def kubelet(listening: dict[tuple[str, int], int], logs: dict[str, list[str]] | 
 
     application = web.Application()
     application.router.add_get("/portForward/{namespace}/{pod}", forward)
-    application.router.add_get("/containerLogs/{namespace}/{pod}/{container}", log)
+    application.router.add_get(
+        "/containerLogs/{namespace}/{pod}/{container}", partial(_log, {} if logs is None else logs)
+    )
     loop, runner = asyncio.new_event_loop(), web.AppRunner(application, shutdown_timeout=0.1)
     loop.run_until_complete(runner.setup())
     tls = PrivateAuthority("127.0.0.1").server_context("127.0.0.1")
