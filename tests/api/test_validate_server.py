@@ -253,7 +253,11 @@ def test_a_cluster_from_before_the_install_to_after_it():
         assert "has no InferenceModel CRD" in error_line(as_admin())
 
         crd = yaml.safe_load((REPOSITORY / "crds/inferencemodels.yaml").read_text())
-        del crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]["properties"]["access"]
+        spec = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"]
+        del spec["properties"]["access"]
+        spec["x-kubernetes-validations"] = [
+            r for r in spec["x-kubernetes-validations"] if "self.access" not in r["rule"]
+        ]
         put(kube, crd)
         wait_until("the CRD", lambda: as_admin().exit_code == 0)
         assert "the chart's values could not be read" in as_admin().stderr

@@ -46,7 +46,9 @@ def test_what_no_preset_turns_on(kubectl):
 
 @pytest.mark.parametrize("example", MANIFESTS, ids=lambda path: path.stem)
 def test_example(kubectl, example):
-    assert_accepted(kubectl, list(yaml.safe_load_all(example.read_text())))
+    # The Gateway API has CRDs of its own, on which e2e/scenarios/test_gateway.py runs that example.
+    manifests = [each for each in yaml.safe_load_all(example.read_text()) if "gateway." not in each["apiVersion"]]
+    assert_accepted(kubectl, [each | {"metadata": each["metadata"] | {"namespace": NAMESPACE}} for each in manifests])
 
 
 def test_the_autoscaler_targets_a_scale_subresource(kubectl):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from enginefleet.agent.cache.runtime_cache import RuntimeCache
 from enginefleet.agent.cache.tokens import AssignedTokens
+from enginefleet.agent.jobs.engine_job import EngineJob
 from enginefleet.agent.reconciler import Agent
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.api.gpunode import GpuNodeSpec, Offer
@@ -78,6 +79,9 @@ class Node:
         while (engine := self.report().engines[0]).state != state:
             assert time.monotonic() < deadline, engine
             time.sleep(0.02)
+        job = self.agent._job
+        if state == "Ready" and type(job) is EngineJob and job.assigned.key == (engine.revision, engine.gpu_class):
+            job.join(2)  # it publishes a moment before it ends
         return engine
 
     def _lookup(self, path: str, _: str) -> Path:
