@@ -30,7 +30,6 @@ class TritonPythonModel:
     def execute(self, requests):
         (x,) = (triton.get_input_tensor_by_name(request, "x").as_numpy() for request in requests)
         if x[0] < 0:
-            print("about to fail")
             raise ValueError("nobody sleeps backwards")
         time.sleep(float(x[0]))
         return [triton.InferenceResponse([triton.Tensor("y", x)])]
@@ -89,7 +88,6 @@ def test_a_slow_request_and_a_python_error_are_found(lab, tmp_path):
     with pytest.raises(InferenceServerException):
         nap(lab, "grpc", -1)
     wait_until("the error", lambda: "ValueError: nobody sleeps backwards" in lab.cli("logs", "nap", "--serving"), 10)
-    assert "about to fail" in lab.cli("logs", "nap", "--serving")
     with pytest.raises(CommandError, match=f"answered 404: .*{release}"):
         lab.cli("infer", "nap", "--release=0123456789")
 

@@ -236,7 +236,6 @@ def _environment(model: InferenceModel, release: Release) -> list[EnvVar]:
     """Returns each variable once, since the API server refuses to apply a name twice. The last value wins."""
     ours = [
         EnvVar(name="HOME", value="/tmp"),
-        EnvVar(name="PYTHONUNBUFFERED", value="1"),  # or what a Python model prints shows only when it exits
         # The launcher listens on the IP family of this address.
         EnvVar(name="POD_IP", value_from={"fieldRef": {"fieldPath": "status.podIP"}}),
         EnvVar(name=UID_VARIABLE, value_from={"fieldRef": {"fieldPath": f"metadata.labels['{MODEL_UID_LABEL}']"}}),
