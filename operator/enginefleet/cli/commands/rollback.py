@@ -107,12 +107,12 @@ def _how_it_starts(kube: Kube, model: InferenceModel) -> list[str]:
     for status in (now.status for now in _readings(kube, model, _START_SECONDS)):
         if status.observed_generation < model.metadata.generation:
             continue
-        if stalled := status.condition("Stalled"):
+        outcome = next((record.outcome for record in status.releases if record.name == status.target_release), None)
+        if (stalled := status.condition("Stalled")) and outcome in (None, Outcome.HELD, Outcome.FAILED):
             command = status.interface_change and status.interface_change.approve_command
             advice = f"Approve it with: {command}" if command else f"See `enginefleet explain {where}`."
             raise click.ClickException(f"the spec is edited, but the rollout cannot start: {stalled.message}\n{advice}")
-        target = next((record for record in status.releases if record.name == status.target_release), None)
-        if target and target.outcome is not Outcome.BUILDING:
+        if outcome not in (None, Outcome.BUILDING):
             break
     return [f"Follow it with `enginefleet status {where} --watch`."]
 

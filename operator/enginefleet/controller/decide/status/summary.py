@@ -8,6 +8,7 @@ from enginefleet.api.interface import Interface
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import ClassStatus, Condition, FailureInfo, ModelState, ModelStatus, Notice
 from enginefleet.api.phases import Phase, phase_of
+from enginefleet.api.problem import Stage
 from enginefleet.api.protocols import HTTP_PORT, protocol_named
 from enginefleet.controller.decide.common.pod_problems import recent_crashes
 from enginefleet.controller.decide.placement.class_status import SKIPPED, class_statuses, unknown_preferences
@@ -50,7 +51,8 @@ def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
     serving = history.deployed if is_established else history.outgoing or history.last_good
     interface = (rollout.deployed and rollout.deployed.interface) or model.status.interface
     warnings = _warnings(decisions) + recent_crashes(workload.live, workload.context)
-    releases, specs = release_list(decisions, classes, failures[0] if failures and summary.stalled else None)
+    of_release = (failure for failure in failures if summary.stalled and failure.stage != Stage.ACCESS)
+    releases, specs = release_list(decisions, classes, next(of_release, None))
     status = ModelStatus(
         state=ModelState.SUSPENDED if model.spec.suspend else summary.state,
         url=_url(model, interface, has_tls=TLS_LABEL in door.checks),

@@ -306,6 +306,15 @@ def test_a_sleeping_model_goes_back_and_sleeps_again(cluster):
     cluster.until(lambda: cluster.status().serving_release == first and not cluster.pods())
 
 
+def test_a_missing_secret_is_no_releases_fault_and_the_tokens_stay_on(cluster):
+    first, _ = cluster.ship("v1"), cluster.ship("v2")
+    cluster.edit(access={"tokenSecretName": "absent"})
+    cluster.until(lambda: cluster.reason() == "TokenSecretMissing")
+    cluster.command("rollback")
+    assert cluster.outcomes()[0] == (first, "RollingOut")
+    assert cluster.model["spec"]["access"] == {"tokenSecretName": "absent"}
+
+
 def test_a_rollback_that_breaks_clients_says_how_to_approve_it(cluster):
     cluster.ship("v1")
     cluster.ship("v2", build={"maxBatchSize": 32})
