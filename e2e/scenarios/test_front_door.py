@@ -18,6 +18,7 @@ from e2e.harness.routers import all_pods, await_pods, by_caller
 from e2e.llm.fixtures import apply_example, hub
 from e2e.models import checkpoints, tiny
 from e2e.simulation import gpus
+from tests.chart import dashboard
 from tests.servers.authority import PrivateAuthority
 
 __all__ = ["apply_example", "hub"]
@@ -212,6 +213,7 @@ def test_a_bad_secret_closes_an_open_model_and_only_a_token_wakes_it(lab, owner,
     assert lab.pods("model") == []
     with lab.address("model", "grpc") as address, connect(address, "grpc", "model", credentials) as infer:
         assert infer(tiny.X).as_numpy("y").tolist() == [[2, 4, 6, 8]]
+    wait_until("the dashboard's data", lambda: all(map(monitor.query, dashboard.queries("tokens"))), 30)
 
     lab.kubectl("delete", "secret", "tokens")
     owner.hurry_kubelets()

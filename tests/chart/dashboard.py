@@ -8,6 +8,7 @@ from string import Template
 DASHBOARD = Path(__file__).parents[2] / "charts/enginefleet/dashboards/enginefleet.json"
 _EVERYTHING = {"namespace": ".*", "model": ".*", "__rate_interval": "1m"}
 _OPTIONAL_PARTS = {
+    "tokens": "_router_caller_|_router_unauthenticated_",
     "router": "_router_",
     "openai": "trtllm_",
     "autoscaling": "_load_requests_|_latency_p99_|_latency_target_|_last_scaling_|_cost_per_request",

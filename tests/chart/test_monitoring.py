@@ -94,7 +94,7 @@ def test_dashboard_is_shipped_on_request():
 
 
 def test_dashboard_queries_parse():
-    everything = queries() + queries("router") + queries("openai") + queries("autoscaling")
+    everything = queries() + queries("router") + queries("tokens") + queries("openai") + queries("autoscaling")
     recorded = [{"record": f"panel_{index}", "expr": query} for index, query in enumerate(everything)]
     text = yaml.dump({"groups": [{"name": "dashboard", "rules": recorded}]})
     assert f"SUCCESS: {len(recorded)} rules" in run("promtool", "check", "rules", "/dev/stdin", stdin=text)
