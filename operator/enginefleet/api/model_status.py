@@ -354,6 +354,15 @@ class History(Schema):
         return [release for release in (self.deployed, self.outgoing, self.last_good) if release]
 
     @property
+    def known_release(self) -> Release | None:
+        """The release that clients rely on, with which a change is compared."""
+        return self.outgoing or self.last_good or self.deployed
+
+    def still_serves(self, name: str) -> bool:
+        """Whether the release of this name has served in full, and no other has become good since."""
+        return any(release and release.name == name for release in (self.outgoing, self.last_good))
+
+    @property
     def is_handing_over(self) -> bool:
         return self.handover is not None and self.handover.is_open
 

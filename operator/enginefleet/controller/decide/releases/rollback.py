@@ -34,9 +34,8 @@ def is_asked_for(model: InferenceModel, record: ReleaseRecord, kept: ReleaseSpec
 
 def rolled_back(model: InferenceModel, record: ReleaseRecord, kept: ReleaseSpec) -> InferenceModel:
     """Returns the model as a rollback to this release leaves it."""
-    spec, history = with_release_fields(model.spec, kept.spec), model.status.history
-    still_serves = record.name in (release.name for release in (history.outgoing, history.last_good) if release)
-    if not still_serves and spec.canary_traffic_percent != 100:
+    spec = with_release_fields(model.spec, kept.spec)
+    if not model.status.history.still_serves(record.name) and spec.canary_traffic_percent != 100:
         spec = spec.replace(canary_traffic_percent=None)  # or it would come back as a canary
     annotations = {key: text for key, text in model.metadata.annotations.items() if key != ROLLBACK_DIGEST_ANNOTATION}
     earlier = model.replace(spec=spec, metadata=model.metadata.replace(annotations=annotations))

@@ -20,7 +20,7 @@ RELEASE_FIELDS: dict[str, Any] = {
     "build": set(EngineOptions.model_fields),
     "rollout": {"drain_seconds"},
 }
-_PARTLY = ("build", "rollout")
+_PARTLY_RESTORED = ("build", "rollout")
 
 
 def release_fields(model: InferenceModel) -> Json:
@@ -28,13 +28,13 @@ def release_fields(model: InferenceModel) -> Json:
     spec = model.spec.replace(storage_uri=without_credentials(model.spec.storage_uri))
     spec = spec.replace(digest=None) if has_rollback_digest(model) else spec
     fields = spec.model_dump(mode="json", by_alias=True, include=RELEASE_FIELDS, exclude_defaults=True)
-    return {name: value for name, value in fields.items() if value or name not in _PARTLY}
+    return {name: value for name, value in fields.items() if value or name not in _PARTLY_RESTORED}
 
 
 def with_release_fields(spec: ModelSpec, fields: Json) -> ModelSpec:
     """Returns the spec with an earlier release's fields. A URI that differs only by its credentials stays."""
     others = spec.model_dump(mode="json", by_alias=True, exclude=RELEASE_FIELDS, exclude_defaults=True)
-    both = {name: others.get(name, {}) | fields.get(name, {}) for name in _PARTLY}
+    both = {name: others.get(name, {}) | fields.get(name, {}) for name in _PARTLY_RESTORED}
     uri = {"storageUri": spec.storage_uri} if without_credentials(spec.storage_uri) == fields["storageUri"] else {}
     return ModelSpec.model_validate(others | fields | both | uri)
 

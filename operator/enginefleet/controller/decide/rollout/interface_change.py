@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from enginefleet.api.interface import LONGEST_REASON, Interface
 from enginefleet.api.model import InferenceModel
-from enginefleet.api.model_status import MAX_LOSSES, History, InterfaceChange, Release
+from enginefleet.api.model_status import MAX_LOSSES, History, InterfaceChange
 from enginefleet.api.names import APPROVE_ANNOTATION, fingerprint
 from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.controller.decide.common.workload import Workload
@@ -24,7 +24,7 @@ def interface_change(
 
     The result stays in the status after that release has gone, until the next revision.
     """
-    model, known = workload.model, _known_release(history)
+    model, known = workload.model, history.known_release
     if not (target and known):
         earlier = model.status.interface_change
         return None if earlier and earlier.approve_command else earlier
@@ -44,7 +44,7 @@ def use_up_approval(history: History, change: InterfaceChange | None, model: Inf
 
     The annotation may stay in a manifest for good, and must not approve the same loss a second time.
     """
-    known = _known_release(history)
+    known = history.known_release
     if change and known and known.revision.name == change.revision and _is_approved(change, model):
         return history.replace(used_approval=change.approval)
     return history
@@ -54,11 +54,6 @@ def as_problem(change: InterfaceChange) -> Problem:
     failure = Failure(Reason.INTERFACE_CHANGED, change.summary, change.losses)
     problem = Problem.from_failure(failure, Stage.CHECK, Scope.MODEL)
     return problem.replace(remedy=f"{problem.remedy} To set it, run `{change.approve_command}`. {_FROM_GIT}")
-
-
-def _known_release(history: History) -> Release | None:
-    """Returns the release whose interface clients rely on."""
-    return history.outgoing or history.last_good or history.deployed
 
 
 def _compare(known: Placement, target: Placement, history: History, model: InferenceModel) -> InterfaceChange | None:

@@ -87,7 +87,7 @@ def _is_new(target: Release, records: Sequence[ReleaseRecord], status: ModelStat
 
 
 def _changes(target: Release, specs: Mapping[str, ReleaseSpec], history: History) -> list[str]:
-    if not (before := history.outgoing or history.last_good or history.deployed):
+    if not (before := history.known_release):
         return ["first release"]
     changes = ["files"] if before.revision.weights_digest != target.revision.weights_digest else []
     if earlier := specs.get(before.name):
@@ -128,7 +128,7 @@ def _with_outcome(
     is_deployed = history.deployed is not None and record.name == history.deployed.name
     if is_target and history.failed_rollout:
         failure = history.failed_rollout.problem
-    if record.name in (release.name for release in (history.outgoing, history.last_good) if release):
+    if history.still_serves(record.name):
         return record.replace(outcome=Outcome.SERVING, reason=None)
     if failure:
         return record.replace(outcome=_failed_outcome(record, failure, history), reason=failure.reason)
