@@ -363,6 +363,21 @@ spec:
                                       ONNX Runtime, beyond a quantized graph's own rounding. The limits for single
                                       values, slices and decisions grow with it. The default depends on the precision.
                                     minimum: 0
+                                  minCosine:
+                                    exclusiveMinimum: true
+                                    maximum: 1
+                                    type: number
+                                    description: The lowest mean cosine that an output may have to the float model's,
+                                      on the samples. For `int8` and `fp8`, it takes the place of the default `maxRelativeError`.
+                                    minimum: 0
+                                  minTopClassAgreement:
+                                    exclusiveMinimum: true
+                                    maximum: 1
+                                    type: number
+                                    description: The lowest share of the samples for which an output of class scores
+                                      must have the float model's top class. For `int8` and `fp8`, it takes the
+                                      place of the default `maxRelativeError` for those outputs.
+                                    minimum: 0
                                   samples:
                                     description: Sample requests, each of which maps an input's name to a tensor.
                                       They replace the generated inputs, and are repeated or cut to fit each profile's
@@ -439,13 +454,18 @@ spec:
                               enum:
                               - fp32
                               - fp16
+                              - int8
+                              - fp8
+                              - auto
                               type: string
-                              description: '`fp16` converts the graph, and keeps the types of its inputs and outputs.
-                                `fp32` keeps all of the graph''s types. Both turn TF32 off. By default, the graph
-                                is built as it is.'
+                              description: By default, the graph is built as it is. `fp32` also keeps its types,
+                                with TF32 off. `fp16` converts the graph, and keeps the types of its inputs and
+                                outputs. `int8` and `fp8` also quantize its layers with weights. `auto` serves the
+                                graph as it is, and then each GPU class's fastest precision that `validation` accepts.
+                                The last three are for the format `onnx`, and need samples.
                             keepFp32:
-                              description: With `fp16`, further nodes to keep in FP32. Each entry is an operator
-                                type, or a node name in which `*` and `?` are wildcards.
+                              description: With `fp16` or a lower precision, further nodes to keep in FP32. Each
+                                entry is an operator type, or a node name in which `*` and `?` are wildcards.
                               items:
                                 maxLength: 256
                                 minLength: 1
@@ -609,6 +629,21 @@ spec:
                                 beyond a quantized graph's own rounding. The limits for single values, slices and
                                 decisions grow with it. The default depends on the precision.
                               minimum: 0
+                            minCosine:
+                              exclusiveMinimum: true
+                              maximum: 1
+                              type: number
+                              description: The lowest mean cosine that an output may have to the float model's,
+                                on the samples. For `int8` and `fp8`, it takes the place of the default `maxRelativeError`.
+                              minimum: 0
+                            minTopClassAgreement:
+                              exclusiveMinimum: true
+                              maximum: 1
+                              type: number
+                              description: The lowest share of the samples for which an output of class scores must
+                                have the float model's top class. For `int8` and `fp8`, it takes the place of the
+                                default `maxRelativeError` for those outputs.
+                              minimum: 0
                             samples:
                               description: Sample requests, each of which maps an input's name to a tensor. They
                                 replace the generated inputs, and are repeated or cut to fit each profile's shapes.
@@ -747,6 +782,9 @@ spec:
                                 enum:
                                 - fp32
                                 - fp16
+                                - int8
+                                - fp8
+                                - auto
                                 type: string
                                 description: Overrides `build.precision`.
                               profiles:
@@ -800,6 +838,76 @@ spec:
                             type: object
                           maxItems: 8
                           type: array
+                        tuned:
+                          additionalProperties:
+                            description: A setting, with the profiles that its batch needs.
+                            properties:
+                              precision:
+                                enum:
+                                - fp32
+                                - fp16
+                                - int8
+                                - fp8
+                                type: string
+                                description: The engine's precision. It is absent for the graph as it is.
+                              maxBatchSize:
+                                description: The largest batch that Triton forms, or 0 for a model without dynamic
+                                  batching.
+                                type: integer
+                              instanceCount:
+                                description: The number of model instances.
+                                type: integer
+                              maxQueueDelayMicroseconds:
+                                description: How long a request may wait for others to fill its batch.
+                                type: integer
+                              profiles:
+                                description: The class's profiles with the larger batch. They are absent if the
+                                  batch is the ordinary one.
+                                items:
+                                  additionalProperties:
+                                    properties:
+                                      min:
+                                        description: The smallest shape that the engine accepts, batch axis included.
+                                        items:
+                                          maximum: 2147483647
+                                          minimum: 0
+                                          type: integer
+                                        maxItems: 8
+                                        type: array
+                                      opt:
+                                        description: The usual shape, for which TensorRT tunes.
+                                        items:
+                                          maximum: 2147483647
+                                          minimum: 0
+                                          type: integer
+                                        maxItems: 8
+                                        type: array
+                                      max:
+                                        description: The largest shape that the engine accepts.
+                                        items:
+                                          maximum: 2147483647
+                                          minimum: 0
+                                          type: integer
+                                        maxItems: 8
+                                        type: array
+                                    required:
+                                    - min
+                                    - opt
+                                    - max
+                                    type: object
+                                  maxProperties: 128
+                                  minProperties: 1
+                                  type: object
+                                maxItems: 16
+                                type: array
+                            required:
+                            - maxBatchSize
+                            - instanceCount
+                            - maxQueueDelayMicroseconds
+                            type: object
+                          description: The setting that the search found, for each GPU class on which it beat the
+                            ordinary one.
+                          type: object
                       required:
                       - runtimeName
                       - runtime
@@ -1195,6 +1303,22 @@ spec:
                                           single values, slices and decisions grow with it. The default depends
                                           on the precision.
                                         minimum: 0
+                                      minCosine:
+                                        exclusiveMinimum: true
+                                        maximum: 1
+                                        type: number
+                                        description: The lowest mean cosine that an output may have to the float
+                                          model's, on the samples. For `int8` and `fp8`, it takes the place of the
+                                          default `maxRelativeError`.
+                                        minimum: 0
+                                      minTopClassAgreement:
+                                        exclusiveMinimum: true
+                                        maximum: 1
+                                        type: number
+                                        description: The lowest share of the samples for which an output of class
+                                          scores must have the float model's top class. For `int8` and `fp8`, it
+                                          takes the place of the default `maxRelativeError` for those outputs.
+                                        minimum: 0
                                       samples:
                                         description: Sample requests, each of which maps an input's name to a tensor.
                                           They replace the generated inputs, and are repeated or cut to fit each
@@ -1271,13 +1395,18 @@ spec:
                                   enum:
                                   - fp32
                                   - fp16
+                                  - int8
+                                  - fp8
+                                  - auto
                                   type: string
-                                  description: '`fp16` converts the graph, and keeps the types of its inputs and
-                                    outputs. `fp32` keeps all of the graph''s types. Both turn TF32 off. By default,
-                                    the graph is built as it is.'
+                                  description: By default, the graph is built as it is. `fp32` also keeps its types,
+                                    with TF32 off. `fp16` converts the graph, and keeps the types of its inputs
+                                    and outputs. `int8` and `fp8` also quantize its layers with weights. `auto`
+                                    serves the graph as it is, and then each GPU class's fastest precision that
+                                    `validation` accepts. The last three are for the format `onnx`, and need samples.
                                 keepFp32:
-                                  description: With `fp16`, further nodes to keep in FP32. Each entry is an operator
-                                    type, or a node name in which `*` and `?` are wildcards.
+                                  description: With `fp16` or a lower precision, further nodes to keep in FP32.
+                                    Each entry is an operator type, or a node name in which `*` and `?` are wildcards.
                                   items:
                                     maxLength: 256
                                     minLength: 1
@@ -1443,6 +1572,21 @@ spec:
                                     Runtime, beyond a quantized graph's own rounding. The limits for single values,
                                     slices and decisions grow with it. The default depends on the precision.
                                   minimum: 0
+                                minCosine:
+                                  exclusiveMinimum: true
+                                  maximum: 1
+                                  type: number
+                                  description: The lowest mean cosine that an output may have to the float model's,
+                                    on the samples. For `int8` and `fp8`, it takes the place of the default `maxRelativeError`.
+                                  minimum: 0
+                                minTopClassAgreement:
+                                  exclusiveMinimum: true
+                                  maximum: 1
+                                  type: number
+                                  description: The lowest share of the samples for which an output of class scores
+                                    must have the float model's top class. For `int8` and `fp8`, it takes the place
+                                    of the default `maxRelativeError` for those outputs.
+                                  minimum: 0
                                 samples:
                                   description: Sample requests, each of which maps an input's name to a tensor.
                                     They replace the generated inputs, and are repeated or cut to fit each profile's
@@ -1582,6 +1726,9 @@ spec:
                                     enum:
                                     - fp32
                                     - fp16
+                                    - int8
+                                    - fp8
+                                    - auto
                                     type: string
                                     description: Overrides `build.precision`.
                                   profiles:
@@ -1636,6 +1783,77 @@ spec:
                                 type: object
                               maxItems: 8
                               type: array
+                            tuned:
+                              additionalProperties:
+                                description: A setting, with the profiles that its batch needs.
+                                properties:
+                                  precision:
+                                    enum:
+                                    - fp32
+                                    - fp16
+                                    - int8
+                                    - fp8
+                                    type: string
+                                    description: The engine's precision. It is absent for the graph as it is.
+                                  maxBatchSize:
+                                    description: The largest batch that Triton forms, or 0 for a model without dynamic
+                                      batching.
+                                    type: integer
+                                  instanceCount:
+                                    description: The number of model instances.
+                                    type: integer
+                                  maxQueueDelayMicroseconds:
+                                    description: How long a request may wait for others to fill its batch.
+                                    type: integer
+                                  profiles:
+                                    description: The class's profiles with the larger batch. They are absent if
+                                      the batch is the ordinary one.
+                                    items:
+                                      additionalProperties:
+                                        properties:
+                                          min:
+                                            description: The smallest shape that the engine accepts, batch axis
+                                              included.
+                                            items:
+                                              maximum: 2147483647
+                                              minimum: 0
+                                              type: integer
+                                            maxItems: 8
+                                            type: array
+                                          opt:
+                                            description: The usual shape, for which TensorRT tunes.
+                                            items:
+                                              maximum: 2147483647
+                                              minimum: 0
+                                              type: integer
+                                            maxItems: 8
+                                            type: array
+                                          max:
+                                            description: The largest shape that the engine accepts.
+                                            items:
+                                              maximum: 2147483647
+                                              minimum: 0
+                                              type: integer
+                                            maxItems: 8
+                                            type: array
+                                        required:
+                                        - min
+                                        - opt
+                                        - max
+                                        type: object
+                                      maxProperties: 128
+                                      minProperties: 1
+                                      type: object
+                                    maxItems: 16
+                                    type: array
+                                required:
+                                - maxBatchSize
+                                - instanceCount
+                                - maxQueueDelayMicroseconds
+                                type: object
+                              description: The setting that the search found, for each GPU class on which it beat
+                                the ordinary one.
+                              type: object
                           required:
                           - runtimeName
                           - runtime
@@ -1672,6 +1890,209 @@ spec:
                       - gpuClass
                       - baseline
                       type: object
+                    calibrate:
+                      description: On the one node that is to calibrate the model, the ID of that order.
+                      type: string
+                    calibration:
+                      description: The model's recipes, on a node that may have to compile a quantized engine.
+                      properties:
+                        key:
+                          description: A hash of the weights, the samples and `validation`.
+                          type: string
+                        recipes:
+                          additionalProperties:
+                            description: How to quantize a model to one precision.
+                            properties:
+                              ranges:
+                                description: For each layer with weights, in execution order, the range of its input.
+                                  A layer with 0 stays in FP16.
+                                items:
+                                  type: number
+                                maxItems: 1024
+                                type: array
+                              loss:
+                                description: The loss with these ranges, on the CPU.
+                                properties:
+                                  relativeError:
+                                    description: The largest relative L2 error of any output.
+                                    type: number
+                                  cosine:
+                                    type: number
+                                    description: The lowest of the outputs' mean cosines.
+                                  topClassAgreement:
+                                    type: number
+                                    description: The share of answers with the float model's top class. It is absent
+                                      if no output holds class scores.
+                                required:
+                                - relativeError
+                                type: object
+                              problem:
+                                properties:
+                                  reason:
+                                    description: The cause, in one word. docs/reference/reasons.md lists the reasons.
+                                    type: string
+                                  message:
+                                    description: What happened.
+                                    type: string
+                                  remedy:
+                                    description: What to do about it.
+                                    type: string
+                                  evidence:
+                                    description: The log lines that show the cause.
+                                    items:
+                                      type: string
+                                    type: array
+                                  stage:
+                                    enum:
+                                    - Fetch
+                                    - Check
+                                    - Build
+                                    - Verify
+                                    - Load
+                                    - Schedule
+                                    - Scale
+                                    - Access
+                                    type: string
+                                    description: The step that failed.
+                                  scope:
+                                    description: 'What is at fault: the model, the model on this GPU class, one
+                                      node, or one GPU.'
+                                    enum:
+                                    - Model
+                                    - Class
+                                    - Node
+                                    - GPU
+                                    type: string
+                                  transient:
+                                    description: Whether it is retried automatically.
+                                    type: boolean
+                                required:
+                                - reason
+                                - message
+                                type: object
+                                description: Why the precision cannot be used.
+                            type: object
+                          description: The recipe for `int8`, for `fp8`, or for both.
+                          type: object
+                      required:
+                      - key
+                      - recipes
+                      type: object
+                    searches:
+                      description: The searches to run, on the one node of each GPU class that was chosen for it.
+                      items:
+                        description: Tells a node to search for one GPU class's setting, whenever it has an idle
+                          GPU.
+                        properties:
+                          id:
+                            description: A hash of the model, the class, the limits and the model's `enginefleet.dev/retry`
+                              annotation.
+                            type: string
+                          gpuClass:
+                            description: The GPU class.
+                            type: string
+                          limits:
+                            description: What to search.
+                            properties:
+                              precision:
+                                description: Whether the precision is searched.
+                                type: boolean
+                              serving:
+                                description: Whether the largest batch, the instance count and the queue delay are
+                                  searched.
+                                type: boolean
+                              maxLatencyMs:
+                                type: integer
+                                description: The time in which 99% of requests must be answered.
+                              memoryMiB:
+                                type: integer
+                                description: The most GPU memory that a setting may need, if that is less than the
+                                  GPU has.
+                              timeoutSeconds:
+                                description: How long the search may run.
+                                type: integer
+                            type: object
+                          earlier:
+                            description: What another node had done before this one took over.
+                            properties:
+                              trials:
+                                description: The trials in their order. The first is of the ordinary setting.
+                                items:
+                                  description: One setting that was tried. It has no figures if it was refused before
+                                    it ran.
+                                  properties:
+                                    setting:
+                                      description: What was tried.
+                                      properties:
+                                        precision:
+                                          enum:
+                                          - fp32
+                                          - fp16
+                                          - int8
+                                          - fp8
+                                          type: string
+                                          description: The engine's precision. It is absent for the graph as it
+                                            is.
+                                        maxBatchSize:
+                                          description: The largest batch that Triton forms, or 0 for a model without
+                                            dynamic batching.
+                                          type: integer
+                                        instanceCount:
+                                          description: The number of model instances.
+                                          type: integer
+                                        maxQueueDelayMicroseconds:
+                                          description: How long a request may wait for others to fill its batch.
+                                          type: integer
+                                      required:
+                                      - maxBatchSize
+                                      - instanceCount
+                                      - maxQueueDelayMicroseconds
+                                      type: object
+                                    requestsPerSecond:
+                                      type: number
+                                      description: The most requests of one row that Triton answered each second
+                                        within the latency limit.
+                                    p99Ms:
+                                      type: number
+                                      description: The time within which it answered 99% of them.
+                                    loss:
+                                      description: How far its answers are from the float model's.
+                                      properties:
+                                        relativeError:
+                                          description: The largest relative L2 error of any output.
+                                          type: number
+                                        cosine:
+                                          type: number
+                                          description: The lowest of the outputs' mean cosines.
+                                        topClassAgreement:
+                                          type: number
+                                          description: The share of answers with the float model's top class. It
+                                            is absent if no output holds class scores.
+                                      required:
+                                      - relativeError
+                                      type: object
+                                    memoryMiB:
+                                      type: integer
+                                      description: The GPU memory that Triton needs for it.
+                                    verdict:
+                                      description: Why it won or lost.
+                                      maxLength: 200
+                                      type: string
+                                  required:
+                                  - setting
+                                  type: object
+                                maxItems: 40
+                                type: array
+                              seconds:
+                                description: How long it has run.
+                                type: number
+                            type: object
+                        required:
+                        - id
+                        - gpuClass
+                        - limits
+                        type: object
+                      type: array
                   required:
                   - namespace
                   - model
@@ -2212,6 +2633,282 @@ spec:
                                 maxLength: 400
                                 type: string
                                 description: What may have changed the answers and was not measured, and why.
+                            type: object
+                        required:
+                        - id
+                        type: object
+                      type: array
+                    calibrations:
+                      description: One entry for each calibration that the node is told to run.
+                      items:
+                        description: The state of a calibration that a node was told to run.
+                        properties:
+                          id:
+                            description: The assignment's `calibrate`.
+                            type: string
+                          isRunning:
+                            description: Whether the node is working on it.
+                            type: boolean
+                          message:
+                            type: string
+                            description: What it does or waits for, until it has ended.
+                          calibration:
+                            description: The result, once it has ended.
+                            properties:
+                              key:
+                                description: A hash of the weights, the samples and `validation`.
+                                type: string
+                              recipes:
+                                additionalProperties:
+                                  description: How to quantize a model to one precision.
+                                  properties:
+                                    ranges:
+                                      description: For each layer with weights, in execution order, the range of
+                                        its input. A layer with 0 stays in FP16.
+                                      items:
+                                        type: number
+                                      maxItems: 1024
+                                      type: array
+                                    loss:
+                                      description: The loss with these ranges, on the CPU.
+                                      properties:
+                                        relativeError:
+                                          description: The largest relative L2 error of any output.
+                                          type: number
+                                        cosine:
+                                          type: number
+                                          description: The lowest of the outputs' mean cosines.
+                                        topClassAgreement:
+                                          type: number
+                                          description: The share of answers with the float model's top class. It
+                                            is absent if no output holds class scores.
+                                      required:
+                                      - relativeError
+                                      type: object
+                                    problem:
+                                      properties:
+                                        reason:
+                                          description: The cause, in one word. docs/reference/reasons.md lists the
+                                            reasons.
+                                          type: string
+                                        message:
+                                          description: What happened.
+                                          type: string
+                                        remedy:
+                                          description: What to do about it.
+                                          type: string
+                                        evidence:
+                                          description: The log lines that show the cause.
+                                          items:
+                                            type: string
+                                          type: array
+                                        stage:
+                                          enum:
+                                          - Fetch
+                                          - Check
+                                          - Build
+                                          - Verify
+                                          - Load
+                                          - Schedule
+                                          - Scale
+                                          - Access
+                                          type: string
+                                          description: The step that failed.
+                                        scope:
+                                          description: 'What is at fault: the model, the model on this GPU class,
+                                            one node, or one GPU.'
+                                          enum:
+                                          - Model
+                                          - Class
+                                          - Node
+                                          - GPU
+                                          type: string
+                                        transient:
+                                          description: Whether it is retried automatically.
+                                          type: boolean
+                                      required:
+                                      - reason
+                                      - message
+                                      type: object
+                                      description: Why the precision cannot be used.
+                                  type: object
+                                description: The recipe for `int8`, for `fp8`, or for both.
+                                type: object
+                            required:
+                            - key
+                            - recipes
+                            type: object
+                        required:
+                        - id
+                        type: object
+                      type: array
+                    searches:
+                      description: One entry for each search that the node is told to run.
+                      items:
+                        description: The state of a search that a node was told to run.
+                        properties:
+                          id:
+                            description: The order's `id`.
+                            type: string
+                          isRunning:
+                            description: Whether the node is working on it.
+                            type: boolean
+                          message:
+                            type: string
+                            description: What it does or waits for, until it has ended.
+                          progress:
+                            description: The trials so far.
+                            properties:
+                              trials:
+                                description: The trials in their order. The first is of the ordinary setting.
+                                items:
+                                  description: One setting that was tried. It has no figures if it was refused before
+                                    it ran.
+                                  properties:
+                                    setting:
+                                      description: What was tried.
+                                      properties:
+                                        precision:
+                                          enum:
+                                          - fp32
+                                          - fp16
+                                          - int8
+                                          - fp8
+                                          type: string
+                                          description: The engine's precision. It is absent for the graph as it
+                                            is.
+                                        maxBatchSize:
+                                          description: The largest batch that Triton forms, or 0 for a model without
+                                            dynamic batching.
+                                          type: integer
+                                        instanceCount:
+                                          description: The number of model instances.
+                                          type: integer
+                                        maxQueueDelayMicroseconds:
+                                          description: How long a request may wait for others to fill its batch.
+                                          type: integer
+                                      required:
+                                      - maxBatchSize
+                                      - instanceCount
+                                      - maxQueueDelayMicroseconds
+                                      type: object
+                                    requestsPerSecond:
+                                      type: number
+                                      description: The most requests of one row that Triton answered each second
+                                        within the latency limit.
+                                    p99Ms:
+                                      type: number
+                                      description: The time within which it answered 99% of them.
+                                    loss:
+                                      description: How far its answers are from the float model's.
+                                      properties:
+                                        relativeError:
+                                          description: The largest relative L2 error of any output.
+                                          type: number
+                                        cosine:
+                                          type: number
+                                          description: The lowest of the outputs' mean cosines.
+                                        topClassAgreement:
+                                          type: number
+                                          description: The share of answers with the float model's top class. It
+                                            is absent if no output holds class scores.
+                                      required:
+                                      - relativeError
+                                      type: object
+                                    memoryMiB:
+                                      type: integer
+                                      description: The GPU memory that Triton needs for it.
+                                    verdict:
+                                      description: Why it won or lost.
+                                      maxLength: 200
+                                      type: string
+                                  required:
+                                  - setting
+                                  type: object
+                                maxItems: 40
+                                type: array
+                              seconds:
+                                description: How long it has run.
+                                type: number
+                            type: object
+                          result:
+                            description: The result, once it has ended.
+                            properties:
+                              winner:
+                                description: The setting to use. It is absent if the ordinary one stays.
+                                properties:
+                                  precision:
+                                    enum:
+                                    - fp32
+                                    - fp16
+                                    - int8
+                                    - fp8
+                                    type: string
+                                    description: The engine's precision. It is absent for the graph as it is.
+                                  maxBatchSize:
+                                    description: The largest batch that Triton forms, or 0 for a model without dynamic
+                                      batching.
+                                    type: integer
+                                  instanceCount:
+                                    description: The number of model instances.
+                                    type: integer
+                                  maxQueueDelayMicroseconds:
+                                    description: How long a request may wait for others to fill its batch.
+                                    type: integer
+                                  profiles:
+                                    description: The class's profiles with the larger batch. They are absent if
+                                      the batch is the ordinary one.
+                                    items:
+                                      additionalProperties:
+                                        properties:
+                                          min:
+                                            description: The smallest shape that the engine accepts, batch axis
+                                              included.
+                                            items:
+                                              maximum: 2147483647
+                                              minimum: 0
+                                              type: integer
+                                            maxItems: 8
+                                            type: array
+                                          opt:
+                                            description: The usual shape, for which TensorRT tunes.
+                                            items:
+                                              maximum: 2147483647
+                                              minimum: 0
+                                              type: integer
+                                            maxItems: 8
+                                            type: array
+                                          max:
+                                            description: The largest shape that the engine accepts.
+                                            items:
+                                              maximum: 2147483647
+                                              minimum: 0
+                                              type: integer
+                                            maxItems: 8
+                                            type: array
+                                        required:
+                                        - min
+                                        - opt
+                                        - max
+                                        type: object
+                                      maxProperties: 128
+                                      minProperties: 1
+                                      type: object
+                                    maxItems: 16
+                                    type: array
+                                required:
+                                - maxBatchSize
+                                - instanceCount
+                                - maxQueueDelayMicroseconds
+                                type: object
+                              failed:
+                                description: Whether the search could not be carried out.
+                                type: boolean
+                              message:
+                                description: What was gained, or why nothing was.
+                                type: string
+                            required:
+                            - message
                             type: object
                         required:
                         - id

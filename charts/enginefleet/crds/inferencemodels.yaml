@@ -504,13 +504,18 @@ spec:
                     enum:
                     - fp32
                     - fp16
+                    - int8
+                    - fp8
+                    - auto
                     type: string
-                    description: '`fp16` converts the graph, and keeps the types of its inputs and outputs. `fp32`
-                      keeps all of the graph''s types. Both turn TF32 off. By default, the graph is built as it
-                      is.'
+                    description: By default, the graph is built as it is. `fp32` also keeps its types, with TF32
+                      off. `fp16` converts the graph, and keeps the types of its inputs and outputs. `int8` and
+                      `fp8` also quantize its layers with weights. `auto` serves the graph as it is, and then each
+                      GPU class's fastest precision that `validation` accepts. The last three are for the format
+                      `onnx`, and need samples.
                   keepFp32:
-                    description: With `fp16`, further nodes to keep in FP32. Each entry is an operator type, or
-                      a node name in which `*` and `?` are wildcards.
+                    description: With `fp16` or a lower precision, further nodes to keep in FP32. Each entry is
+                      an operator type, or a node name in which `*` and `?` are wildcards.
                     items:
                       maxLength: 256
                       minLength: 1
@@ -689,6 +694,21 @@ spec:
                       a quantized graph's own rounding. The limits for single values, slices and decisions grow
                       with it. The default depends on the precision.
                     minimum: 0
+                  minCosine:
+                    exclusiveMinimum: true
+                    maximum: 1
+                    type: number
+                    description: The lowest mean cosine that an output may have to the float model's, on the samples.
+                      For `int8` and `fp8`, it takes the place of the default `maxRelativeError`.
+                    minimum: 0
+                  minTopClassAgreement:
+                    exclusiveMinimum: true
+                    maximum: 1
+                    type: number
+                    description: The lowest share of the samples for which an output of class scores must have the
+                      float model's top class. For `int8` and `fp8`, it takes the place of the default `maxRelativeError`
+                      for those outputs.
+                    minimum: 0
                   samples:
                     description: Sample requests, each of which maps an input's name to a tensor. They replace the
                       generated inputs, and are repeated or cut to fit each profile's shapes.
@@ -794,6 +814,28 @@ spec:
                     type: boolean
                 type: object
                 description: Triton's model configuration, for the format `onnx`. A change here compiles nothing.
+              tuning:
+                description: Searches each GPU class's fastest batch, instance count and queue delay on idle GPUs,
+                  for the format `onnx`.
+                properties:
+                  enabled:
+                    default: true
+                    description: Whether the largest batch, the instance count and the queue delay are searched.
+                    type: boolean
+                  maxLatencyMs:
+                    maximum: 3600000
+                    minimum: 1
+                    type: integer
+                    description: The time in which Triton must answer 99% of requests. The default is `autoscaling.targetLatencyMs`,
+                      and without that there is no limit.
+                  timeoutSeconds:
+                    default: 3600
+                    description: How long one class's search may run. The best setting so far is then taken. Time
+                      spent waiting for an idle GPU does not count.
+                    maximum: 86400
+                    minimum: 10
+                    type: integer
+                type: object
               models:
                 additionalProperties:
                   properties:
@@ -895,6 +937,21 @@ spec:
                           description: The largest relative L2 error that any output may have against ONNX Runtime,
                             beyond a quantized graph's own rounding. The limits for single values, slices and decisions
                             grow with it. The default depends on the precision.
+                          minimum: 0
+                        minCosine:
+                          exclusiveMinimum: true
+                          maximum: 1
+                          type: number
+                          description: The lowest mean cosine that an output may have to the float model's, on the
+                            samples. For `int8` and `fp8`, it takes the place of the default `maxRelativeError`.
+                          minimum: 0
+                        minTopClassAgreement:
+                          exclusiveMinimum: true
+                          maximum: 1
+                          type: number
+                          description: The lowest share of the samples for which an output of class scores must
+                            have the float model's top class. For `int8` and `fp8`, it takes the place of the default
+                            `maxRelativeError` for those outputs.
                           minimum: 0
                         samples:
                           description: Sample requests, each of which maps an input's name to a tensor. They replace
@@ -1012,6 +1069,9 @@ spec:
                       enum:
                       - fp32
                       - fp16
+                      - int8
+                      - fp8
+                      - auto
                       type: string
                       description: Overrides `build.precision`.
                     profiles:
@@ -1554,6 +1614,22 @@ spec:
               message: can set only precision for a repository, whose models differ in their inputs
               rule: '!(has(self.modelFormat) && self.modelFormat.name == ''triton'') || !(has(self.classOverrides)
                 && self.classOverrides.exists(o, has(o.profiles) || has(o.instanceCount)))'
+            - fieldPath: .build
+              message: 'takes the precisions int8, fp8 and auto only for modelFormat.name: onnx'
+              rule: '!(has(self.modelFormat) && self.modelFormat.name == ''triton'') || !((has(self.build) && has(self.build.precision)
+                && self.build.precision in [''int8'', ''fp8'', ''auto''] || has(self.classOverrides) && self.classOverrides.exists(o,
+                has(o.precision) && o.precision in [''int8'', ''fp8'', ''auto''])))'
+            - fieldPath: .validation
+              message: 'needs real inputs in samplesUri: the precisions int8, fp8 and auto are calibrated and judged
+                on them'
+              rule: '!(!has(self.modelFormat) || self.modelFormat.name == ''onnx'') || !(has(self.build) && has(self.build.precision)
+                && self.build.precision in [''int8'', ''fp8'', ''auto''] || has(self.classOverrides) && self.classOverrides.exists(o,
+                has(o.precision) && o.precision in [''int8'', ''fp8'', ''auto''])) || has(self.validation) && (has(self.validation.samplesUri)
+                && self.validation.samplesUri != '''' || has(self.validation.samples) && size(self.validation.samples)
+                > 0)'
+            - fieldPath: .tuning
+              message: is only for ONNX; tensorrt-llm takes build.llm, and a repository's models have their config.pbtxt
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || !has(self.tuning)
             - fieldPath: .models
               message: 'is only for modelFormat.name: triton'
               rule: (has(self.modelFormat) && self.modelFormat.name == 'triton') || !has(self.models)
@@ -1585,6 +1661,14 @@ spec:
               message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
                 == 'triton') || !has(self.validation) || !has(self.validation.maxRelativeError)
+            - fieldPath: .validation.minCosine
+              message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
+                == 'triton') || !has(self.validation) || !has(self.validation.minCosine)
+            - fieldPath: .validation.minTopClassAgreement
+              message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
+              rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
+                == 'triton') || !has(self.validation) || !has(self.validation.minTopClassAgreement)
             - fieldPath: .validation.samples
               message: is only for ONNX; tensorrt-llm takes build.llm and validation.prompts
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || (has(self.modelFormat) && self.modelFormat.name
@@ -3199,6 +3283,22 @@ spec:
                                         ONNX Runtime, beyond a quantized graph's own rounding. The limits for single
                                         values, slices and decisions grow with it. The default depends on the precision.
                                       minimum: 0
+                                    minCosine:
+                                      exclusiveMinimum: true
+                                      maximum: 1
+                                      type: number
+                                      description: The lowest mean cosine that an output may have to the float model's,
+                                        on the samples. For `int8` and `fp8`, it takes the place of the default
+                                        `maxRelativeError`.
+                                      minimum: 0
+                                    minTopClassAgreement:
+                                      exclusiveMinimum: true
+                                      maximum: 1
+                                      type: number
+                                      description: The lowest share of the samples for which an output of class
+                                        scores must have the float model's top class. For `int8` and `fp8`, it takes
+                                        the place of the default `maxRelativeError` for those outputs.
+                                      minimum: 0
                                     samples:
                                       description: Sample requests, each of which maps an input's name to a tensor.
                                         They replace the generated inputs, and are repeated or cut to fit each profile's
@@ -3275,13 +3375,18 @@ spec:
                                 enum:
                                 - fp32
                                 - fp16
+                                - int8
+                                - fp8
+                                - auto
                                 type: string
-                                description: '`fp16` converts the graph, and keeps the types of its inputs and outputs.
-                                  `fp32` keeps all of the graph''s types. Both turn TF32 off. By default, the graph
-                                  is built as it is.'
+                                description: By default, the graph is built as it is. `fp32` also keeps its types,
+                                  with TF32 off. `fp16` converts the graph, and keeps the types of its inputs and
+                                  outputs. `int8` and `fp8` also quantize its layers with weights. `auto` serves
+                                  the graph as it is, and then each GPU class's fastest precision that `validation`
+                                  accepts. The last three are for the format `onnx`, and need samples.
                               keepFp32:
-                                description: With `fp16`, further nodes to keep in FP32. Each entry is an operator
-                                  type, or a node name in which `*` and `?` are wildcards.
+                                description: With `fp16` or a lower precision, further nodes to keep in FP32. Each
+                                  entry is an operator type, or a node name in which `*` and `?` are wildcards.
                                 items:
                                   maxLength: 256
                                   minLength: 1
@@ -3446,6 +3551,21 @@ spec:
                                   Runtime, beyond a quantized graph's own rounding. The limits for single values,
                                   slices and decisions grow with it. The default depends on the precision.
                                 minimum: 0
+                              minCosine:
+                                exclusiveMinimum: true
+                                maximum: 1
+                                type: number
+                                description: The lowest mean cosine that an output may have to the float model's,
+                                  on the samples. For `int8` and `fp8`, it takes the place of the default `maxRelativeError`.
+                                minimum: 0
+                              minTopClassAgreement:
+                                exclusiveMinimum: true
+                                maximum: 1
+                                type: number
+                                description: The lowest share of the samples for which an output of class scores
+                                  must have the float model's top class. For `int8` and `fp8`, it takes the place
+                                  of the default `maxRelativeError` for those outputs.
+                                minimum: 0
                               samples:
                                 description: Sample requests, each of which maps an input's name to a tensor. They
                                   replace the generated inputs, and are repeated or cut to fit each profile's shapes.
@@ -3584,6 +3704,9 @@ spec:
                                   enum:
                                   - fp32
                                   - fp16
+                                  - int8
+                                  - fp8
+                                  - auto
                                   type: string
                                   description: Overrides `build.precision`.
                                 profiles:
@@ -3637,6 +3760,76 @@ spec:
                               type: object
                             maxItems: 8
                             type: array
+                          tuned:
+                            additionalProperties:
+                              description: A setting, with the profiles that its batch needs.
+                              properties:
+                                precision:
+                                  enum:
+                                  - fp32
+                                  - fp16
+                                  - int8
+                                  - fp8
+                                  type: string
+                                  description: The engine's precision. It is absent for the graph as it is.
+                                maxBatchSize:
+                                  description: The largest batch that Triton forms, or 0 for a model without dynamic
+                                    batching.
+                                  type: integer
+                                instanceCount:
+                                  description: The number of model instances.
+                                  type: integer
+                                maxQueueDelayMicroseconds:
+                                  description: How long a request may wait for others to fill its batch.
+                                  type: integer
+                                profiles:
+                                  description: The class's profiles with the larger batch. They are absent if the
+                                    batch is the ordinary one.
+                                  items:
+                                    additionalProperties:
+                                      properties:
+                                        min:
+                                          description: The smallest shape that the engine accepts, batch axis included.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        opt:
+                                          description: The usual shape, for which TensorRT tunes.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        max:
+                                          description: The largest shape that the engine accepts.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                      required:
+                                      - min
+                                      - opt
+                                      - max
+                                      type: object
+                                    maxProperties: 128
+                                    minProperties: 1
+                                    type: object
+                                  maxItems: 16
+                                  type: array
+                              required:
+                              - maxBatchSize
+                              - instanceCount
+                              - maxQueueDelayMicroseconds
+                              type: object
+                            description: The setting that the search found, for each GPU class on which it beat
+                              the ordinary one.
+                            type: object
                         required:
                         - runtimeName
                         - runtime
@@ -4406,6 +4599,22 @@ spec:
                                         ONNX Runtime, beyond a quantized graph's own rounding. The limits for single
                                         values, slices and decisions grow with it. The default depends on the precision.
                                       minimum: 0
+                                    minCosine:
+                                      exclusiveMinimum: true
+                                      maximum: 1
+                                      type: number
+                                      description: The lowest mean cosine that an output may have to the float model's,
+                                        on the samples. For `int8` and `fp8`, it takes the place of the default
+                                        `maxRelativeError`.
+                                      minimum: 0
+                                    minTopClassAgreement:
+                                      exclusiveMinimum: true
+                                      maximum: 1
+                                      type: number
+                                      description: The lowest share of the samples for which an output of class
+                                        scores must have the float model's top class. For `int8` and `fp8`, it takes
+                                        the place of the default `maxRelativeError` for those outputs.
+                                      minimum: 0
                                     samples:
                                       description: Sample requests, each of which maps an input's name to a tensor.
                                         They replace the generated inputs, and are repeated or cut to fit each profile's
@@ -4482,13 +4691,18 @@ spec:
                                 enum:
                                 - fp32
                                 - fp16
+                                - int8
+                                - fp8
+                                - auto
                                 type: string
-                                description: '`fp16` converts the graph, and keeps the types of its inputs and outputs.
-                                  `fp32` keeps all of the graph''s types. Both turn TF32 off. By default, the graph
-                                  is built as it is.'
+                                description: By default, the graph is built as it is. `fp32` also keeps its types,
+                                  with TF32 off. `fp16` converts the graph, and keeps the types of its inputs and
+                                  outputs. `int8` and `fp8` also quantize its layers with weights. `auto` serves
+                                  the graph as it is, and then each GPU class's fastest precision that `validation`
+                                  accepts. The last three are for the format `onnx`, and need samples.
                               keepFp32:
-                                description: With `fp16`, further nodes to keep in FP32. Each entry is an operator
-                                  type, or a node name in which `*` and `?` are wildcards.
+                                description: With `fp16` or a lower precision, further nodes to keep in FP32. Each
+                                  entry is an operator type, or a node name in which `*` and `?` are wildcards.
                                 items:
                                   maxLength: 256
                                   minLength: 1
@@ -4653,6 +4867,21 @@ spec:
                                   Runtime, beyond a quantized graph's own rounding. The limits for single values,
                                   slices and decisions grow with it. The default depends on the precision.
                                 minimum: 0
+                              minCosine:
+                                exclusiveMinimum: true
+                                maximum: 1
+                                type: number
+                                description: The lowest mean cosine that an output may have to the float model's,
+                                  on the samples. For `int8` and `fp8`, it takes the place of the default `maxRelativeError`.
+                                minimum: 0
+                              minTopClassAgreement:
+                                exclusiveMinimum: true
+                                maximum: 1
+                                type: number
+                                description: The lowest share of the samples for which an output of class scores
+                                  must have the float model's top class. For `int8` and `fp8`, it takes the place
+                                  of the default `maxRelativeError` for those outputs.
+                                minimum: 0
                               samples:
                                 description: Sample requests, each of which maps an input's name to a tensor. They
                                   replace the generated inputs, and are repeated or cut to fit each profile's shapes.
@@ -4791,6 +5020,9 @@ spec:
                                   enum:
                                   - fp32
                                   - fp16
+                                  - int8
+                                  - fp8
+                                  - auto
                                   type: string
                                   description: Overrides `build.precision`.
                                 profiles:
@@ -4844,6 +5076,76 @@ spec:
                               type: object
                             maxItems: 8
                             type: array
+                          tuned:
+                            additionalProperties:
+                              description: A setting, with the profiles that its batch needs.
+                              properties:
+                                precision:
+                                  enum:
+                                  - fp32
+                                  - fp16
+                                  - int8
+                                  - fp8
+                                  type: string
+                                  description: The engine's precision. It is absent for the graph as it is.
+                                maxBatchSize:
+                                  description: The largest batch that Triton forms, or 0 for a model without dynamic
+                                    batching.
+                                  type: integer
+                                instanceCount:
+                                  description: The number of model instances.
+                                  type: integer
+                                maxQueueDelayMicroseconds:
+                                  description: How long a request may wait for others to fill its batch.
+                                  type: integer
+                                profiles:
+                                  description: The class's profiles with the larger batch. They are absent if the
+                                    batch is the ordinary one.
+                                  items:
+                                    additionalProperties:
+                                      properties:
+                                        min:
+                                          description: The smallest shape that the engine accepts, batch axis included.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        opt:
+                                          description: The usual shape, for which TensorRT tunes.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        max:
+                                          description: The largest shape that the engine accepts.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                      required:
+                                      - min
+                                      - opt
+                                      - max
+                                      type: object
+                                    maxProperties: 128
+                                    minProperties: 1
+                                    type: object
+                                  maxItems: 16
+                                  type: array
+                              required:
+                              - maxBatchSize
+                              - instanceCount
+                              - maxQueueDelayMicroseconds
+                              type: object
+                            description: The setting that the search found, for each GPU class on which it beat
+                              the ordinary one.
+                            type: object
                         required:
                         - runtimeName
                         - runtime
@@ -5538,6 +5840,22 @@ spec:
                                         ONNX Runtime, beyond a quantized graph's own rounding. The limits for single
                                         values, slices and decisions grow with it. The default depends on the precision.
                                       minimum: 0
+                                    minCosine:
+                                      exclusiveMinimum: true
+                                      maximum: 1
+                                      type: number
+                                      description: The lowest mean cosine that an output may have to the float model's,
+                                        on the samples. For `int8` and `fp8`, it takes the place of the default
+                                        `maxRelativeError`.
+                                      minimum: 0
+                                    minTopClassAgreement:
+                                      exclusiveMinimum: true
+                                      maximum: 1
+                                      type: number
+                                      description: The lowest share of the samples for which an output of class
+                                        scores must have the float model's top class. For `int8` and `fp8`, it takes
+                                        the place of the default `maxRelativeError` for those outputs.
+                                      minimum: 0
                                     samples:
                                       description: Sample requests, each of which maps an input's name to a tensor.
                                         They replace the generated inputs, and are repeated or cut to fit each profile's
@@ -5614,13 +5932,18 @@ spec:
                                 enum:
                                 - fp32
                                 - fp16
+                                - int8
+                                - fp8
+                                - auto
                                 type: string
-                                description: '`fp16` converts the graph, and keeps the types of its inputs and outputs.
-                                  `fp32` keeps all of the graph''s types. Both turn TF32 off. By default, the graph
-                                  is built as it is.'
+                                description: By default, the graph is built as it is. `fp32` also keeps its types,
+                                  with TF32 off. `fp16` converts the graph, and keeps the types of its inputs and
+                                  outputs. `int8` and `fp8` also quantize its layers with weights. `auto` serves
+                                  the graph as it is, and then each GPU class's fastest precision that `validation`
+                                  accepts. The last three are for the format `onnx`, and need samples.
                               keepFp32:
-                                description: With `fp16`, further nodes to keep in FP32. Each entry is an operator
-                                  type, or a node name in which `*` and `?` are wildcards.
+                                description: With `fp16` or a lower precision, further nodes to keep in FP32. Each
+                                  entry is an operator type, or a node name in which `*` and `?` are wildcards.
                                 items:
                                   maxLength: 256
                                   minLength: 1
@@ -5785,6 +6108,21 @@ spec:
                                   Runtime, beyond a quantized graph's own rounding. The limits for single values,
                                   slices and decisions grow with it. The default depends on the precision.
                                 minimum: 0
+                              minCosine:
+                                exclusiveMinimum: true
+                                maximum: 1
+                                type: number
+                                description: The lowest mean cosine that an output may have to the float model's,
+                                  on the samples. For `int8` and `fp8`, it takes the place of the default `maxRelativeError`.
+                                minimum: 0
+                              minTopClassAgreement:
+                                exclusiveMinimum: true
+                                maximum: 1
+                                type: number
+                                description: The lowest share of the samples for which an output of class scores
+                                  must have the float model's top class. For `int8` and `fp8`, it takes the place
+                                  of the default `maxRelativeError` for those outputs.
+                                minimum: 0
                               samples:
                                 description: Sample requests, each of which maps an input's name to a tensor. They
                                   replace the generated inputs, and are repeated or cut to fit each profile's shapes.
@@ -5923,6 +6261,9 @@ spec:
                                   enum:
                                   - fp32
                                   - fp16
+                                  - int8
+                                  - fp8
+                                  - auto
                                   type: string
                                   description: Overrides `build.precision`.
                                 profiles:
@@ -5976,6 +6317,76 @@ spec:
                               type: object
                             maxItems: 8
                             type: array
+                          tuned:
+                            additionalProperties:
+                              description: A setting, with the profiles that its batch needs.
+                              properties:
+                                precision:
+                                  enum:
+                                  - fp32
+                                  - fp16
+                                  - int8
+                                  - fp8
+                                  type: string
+                                  description: The engine's precision. It is absent for the graph as it is.
+                                maxBatchSize:
+                                  description: The largest batch that Triton forms, or 0 for a model without dynamic
+                                    batching.
+                                  type: integer
+                                instanceCount:
+                                  description: The number of model instances.
+                                  type: integer
+                                maxQueueDelayMicroseconds:
+                                  description: How long a request may wait for others to fill its batch.
+                                  type: integer
+                                profiles:
+                                  description: The class's profiles with the larger batch. They are absent if the
+                                    batch is the ordinary one.
+                                  items:
+                                    additionalProperties:
+                                      properties:
+                                        min:
+                                          description: The smallest shape that the engine accepts, batch axis included.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        opt:
+                                          description: The usual shape, for which TensorRT tunes.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        max:
+                                          description: The largest shape that the engine accepts.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                      required:
+                                      - min
+                                      - opt
+                                      - max
+                                      type: object
+                                    maxProperties: 128
+                                    minProperties: 1
+                                    type: object
+                                  maxItems: 16
+                                  type: array
+                              required:
+                              - maxBatchSize
+                              - instanceCount
+                              - maxQueueDelayMicroseconds
+                              type: object
+                            description: The setting that the search found, for each GPU class on which it beat
+                              the ordinary one.
+                            type: object
                         required:
                         - runtimeName
                         - runtime

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from enginefleet.api.calibration import Calibration, CalibrationReport
 from enginefleet.api.difference import Difference
 from enginefleet.api.interface import Interface, Measurements
 from enginefleet.api.problem import Problem
@@ -14,6 +15,7 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Resource, Schema
 from enginefleet.api.shared_gpus import SharedGpuStatus
 from enginefleet.api.tokens import owner_of
+from enginefleet.api.tuning import SearchOrder, SearchReport
 from enginefleet.diagnosis import Reason
 
 PROTOCOL_VERSION = 1
@@ -99,6 +101,12 @@ class Assignment(Schema):
     """A new value makes the agent verify the checksums of the plans on disk again."""
     comparison: ComparisonOrder | None = None
     """The comparison to run, on the one node that was chosen for it."""
+    calibrate: str = ""
+    """On the one node that is to calibrate the model, the ID of that order."""
+    calibration: Calibration | None = None
+    """The model's recipes, on a node that may have to compile a quantized engine."""
+    searches: list[SearchOrder] = []
+    """The searches to run, on the one node of each GPU class that was chosen for it."""
 
     @property
     def cache_owner(self) -> str:
@@ -273,6 +281,10 @@ class AgentReport(Schema):
     """One entry for each revision and GPU class that the node holds or works on."""
     comparisons: list[ComparisonReport] = []
     """One entry for each comparison that the node is told to run."""
+    calibrations: list[CalibrationReport] = []
+    """One entry for each calibration that the node is told to run."""
+    searches: list[SearchReport] = []
+    """One entry for each search that the node is told to run."""
     interfaces: dict[str, Interface] = {}
     """The inputs and outputs of each revision on disk, by the revision's name."""
     sources: list[str] = []

@@ -22,6 +22,8 @@ from enginefleet.api.spec.service import ServiceSettings
 from enginefleet.api.spec.sharing import Sharing
 from enginefleet.api.spec.sizes import LARGEST_POD_SETTINGS_BYTES, check_size
 from enginefleet.api.spec.tracing import Tracing
+from enginefleet.api.spec.tuning import Tuning
+from enginefleet.api.tuning import SearchLimits
 
 SHA256_PATTERN = r"^[0-9a-fA-F]{64}$"
 
@@ -80,6 +82,8 @@ class ModelSpec(PodSettings, SourceSpec):
     """The accuracy check that an engine must pass on a node before it serves there."""
     triton: TritonOptions = TritonOptions()
     """Triton's model configuration, for the format `onnx`. A change here compiles nothing."""
+    tuning: Tuning | None = None
+    """Searches each GPU class's fastest batch, instance count and queue delay on idle GPUs, for the format `onnx`."""
     models: OptionsByModel | None = None
     """For a Triton repository, options that differ for some of its ONNX models, by model name."""
     class_overrides: ClassOverrides = []
@@ -131,6 +135,19 @@ class ModelSpec(PodSettings, SourceSpec):
     @property
     def runtimes(self) -> list[str]:
         return list(dict.fromkeys([self.runtime, *(self.fallback_runtimes or [])]))
+
+    def search_limits(self, gpu_class: str) -> SearchLimits | None:
+        """Returns what is searched on this GPU class, or None if nothing is."""
+        tuning = self.tuning or Tuning(enabled=False)
+        override = next((each for each in self.class_overrides if each.selector.matches(gpu_class)), None)
+        limits = SearchLimits(
+            precision=((override and override.precision) or self.build.precision) == "auto",
+            serving=tuning.enabled,
+            max_latency_ms=tuning.max_latency_ms or (self.autoscaling.target_latency_ms if self.autoscaling else None),
+            memory_mib=self.sharing.memory_mib if self.sharing and self.shares_gpus else None,
+            timeout_seconds=tuning.timeout_seconds,
+        )
+        return limits if limits.precision or limits.serving else None
 
     def check_size(self) -> None:
         """Raises a Failure if a part of the spec is too large to store in GpuNodes or in the status."""

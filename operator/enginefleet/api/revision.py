@@ -8,10 +8,11 @@ from enginefleet.api.protocols import ProtocolName
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json, Metadata, Schema
 from enginefleet.api.spec.accelerators import GpuFilter
-from enginefleet.api.spec.build import EngineOptions, TritonOptions, Validation
+from enginefleet.api.spec.build import QUANTIZED, EngineOptions, EnginePrecision, TritonOptions, Validation
 from enginefleet.api.spec.llm import Checkpoint
 from enginefleet.api.spec.overrides import ClassOverride, ClassOverrides
 from enginefleet.api.spec.repository import ONNX_RUNTIME, ModelOptions, OptionsByModel, RepositoryModel
+from enginefleet.api.tuning import TunedSetting
 
 _HASH_VERSION = 1
 
@@ -62,6 +63,8 @@ class Revision(Schema):
     serve."""
     overrides: ClassOverrides = []
     """The spec's `classOverrides`."""
+    tuned: dict[str, TunedSetting] = {}
+    """The setting that the search found, for each GPU class on which it beat the ordinary one."""
 
     @property
     def weights_digest(self) -> str:
@@ -85,7 +88,18 @@ class Revision(Schema):
         return next((override for override in self.overrides if override.selector.matches(gpu_class)), None)
 
     def for_class(self, gpu_class: str) -> "Revision":
-        """Returns the revision with this class's entry of `classOverrides` applied."""
+        """Returns the revision with this class's entry of `classOverrides` and its tuned setting applied."""
+        own = self._overridden(gpu_class)
+        if setting := self.tuned.get(gpu_class):
+            return own.replace(engine=setting.engine_options(own.engine), triton=setting.triton_options(own.triton))
+        return own.replace(engine=own.engine.replace(precision=None)) if own.engine.precision == "auto" else own
+
+    def with_setting(self, gpu_class: str, setting: TunedSetting | None) -> "Revision":
+        """Returns the revision with this setting on the class, or with the ordinary one. Its name stays."""
+        others = {name: other for name, other in self.tuned.items() if name != gpu_class}
+        return self.replace(tuned=others | ({gpu_class: setting} if setting else {}))
+
+    def _overridden(self, gpu_class: str) -> "Revision":
         if not (override := self.override_for(gpu_class)):
             return self
         models = self.models and {
@@ -93,6 +107,19 @@ class Revision(Schema):
         }
         engine, triton = override.engine_options(self.engine), override.triton_options(self.triton)
         return self.replace(engine=engine, triton=triton, models=models)
+
+    @property
+    def quantized_precisions(self) -> list[EnginePrecision]:
+        """The precisions for which some GPU class may need a recipe."""
+        asked = {self.engine.precision, *(override.precision for override in self.overrides)}
+        return [precision for precision in QUANTIZED if {precision, "auto"} & asked]
+
+    @property
+    def calibration_key(self) -> str:
+        """A hash of all that the recipes depend on."""
+        samples, limits = self.samples_digest or self.source_digest, self.validation.replace(samples_uri=None)
+        options = [self.engine.keep_fp32, self.conversion, self.rebuild]
+        return fingerprint([self.weights_digest, samples, limits.without_defaults(), *options])
 
     @property
     def most_instances(self) -> int:
@@ -122,8 +149,9 @@ class Revision(Schema):
         """Returns the engine's cache key. A repository's covers only its plans, so its other files may change."""
         if self.members:
             return self._key(sorted({*self.plan_keys(gpu_class).values()}), {}, namespace, gpu_class)
-        options = self.for_class(gpu_class).engine.without_defaults()
-        return self._key(self.weights_digest, options, namespace, gpu_class)
+        options = self.for_class(gpu_class).engine
+        calibration = {"calibration": self.calibration_key} if options.precision in QUANTIZED else {}
+        return self._key(self.weights_digest, options.without_defaults() | calibration, namespace, gpu_class)
 
     def _key(self, source: object, options: Json, namespace: str, gpu_class: str) -> str:
         inputs = {

@@ -59,6 +59,13 @@ class WaitReason(StrEnum):
         Stage.BUILD,
         "Another node of the class compiles the engine. `enginefleet logs MODEL` shows how far it has got.",
     )
+    CALIBRATION = (
+        "WaitingForCalibration",
+        3600,
+        Stage.BUILD,
+        "One node works out on its CPU how to quantize the model. `enginefleet logs MODEL` shows how far it has got. "
+        "Fewer samples make it faster.",
+    )
     RUNTIME = (
         "WaitingForRuntime",
         900,

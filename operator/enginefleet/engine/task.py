@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
+from enginefleet.api.calibration import Calibration
 from enginefleet.api.interface import Interface, Measurements, Tensor
 from enginefleet.api.revision import Revision
 from enginefleet.api.schema import Schema
@@ -20,6 +21,7 @@ DECISIONS_FILE = "decisions.json"
 TIMING_CACHE_FILE = "timing.cache"
 VERIFIED_FILE = "verified.json"
 DIFFERENCE_FILE = "difference.json"
+CALIBRATION_FILE = "calibration.json"
 SUBJECT_FILE = "subject.txt"
 PLANS_DIRECTORY = "plans"  # in ENGINE_DIRECTORY, for a model repository
 PROGRESS_PREFIX = "progress: "
@@ -52,6 +54,8 @@ class Task(Schema):
     """For a comparison, the revision that serves."""
     published: EngineOptions | None = None
     """The model's own options, if `revision` has different profiles for this GPU class."""
+    calibration: Calibration | None = None
+    """The recipes, for a build in INT8 or FP8."""
     verbose: bool = False
     steady: bool = False
     """Whether to time the engine for seconds, for a steady figure, instead of briefly."""

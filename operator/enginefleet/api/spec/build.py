@@ -11,6 +11,11 @@ from enginefleet.api.spec.llm import LlmOptions, PromptCheck
 MAX_RANK = 8  # TensorRT's own limit
 MAX_PROFILES = 16
 
+EnginePrecision = Literal["fp32", "fp16", "int8", "fp8"]
+Precision = Literal["fp32", "fp16", "int8", "fp8", "auto"]
+QUANTIZED: tuple[EnginePrecision, ...] = ("int8", "fp8")
+LEAST_SM_FOR_FP8 = 89
+
 Shape = Annotated[list[Annotated[int, Field(ge=0, le=2**31 - 1)]], Field(max_length=MAX_RANK)]
 
 
@@ -51,12 +56,14 @@ Profile = Annotated[dict[str, ShapeRange], Field(min_length=1, max_length=128)]
 class EngineOptions(Schema):
     """The options that change the compiled plan."""
 
-    precision: Literal["fp32", "fp16"] | None = None
-    """`fp16` converts the graph, and keeps the types of its inputs and outputs. `fp32` keeps all of the graph's types.
-    Both turn TF32 off. By default, the graph is built as it is."""
+    precision: Precision | None = None
+    """By default, the graph is built as it is. `fp32` also keeps its types, with TF32 off. `fp16` converts the graph,
+    and keeps the types of its inputs and outputs. `int8` and `fp8` also quantize its layers with weights. `auto`
+    serves the graph as it is, and then each GPU class's fastest precision that `validation` accepts. The last three
+    are for the format `onnx`, and need samples."""
     keep_fp32: list[Annotated[str, Field(min_length=1, max_length=256)]] = Field([], max_length=64)
-    """With `fp16`, further nodes to keep in FP32. Each entry is an operator type, or a node name in which `*` and `?`
-    are wildcards."""
+    """With `fp16` or a lower precision, further nodes to keep in FP32. Each entry is an operator type, or a node name
+    in which `*` and `?` are wildcards."""
     profiles: list[Profile] = Field([], max_length=MAX_PROFILES)
     """TensorRT optimization profiles. Each maps an input's name, or `"*"` for every other dynamic input, to its range
     of shapes. What is left out is derived from the graph."""
@@ -103,6 +110,12 @@ class Validation(Schema):
     max_relative_error: float | None = Field(None, gt=0)
     """The largest relative L2 error that any output may have against ONNX Runtime, beyond a quantized graph's own
     rounding. The limits for single values, slices and decisions grow with it. The default depends on the precision."""
+    min_cosine: float | None = Field(None, gt=0, le=1)
+    """The lowest mean cosine that an output may have to the float model's, on the samples. For `int8` and `fp8`, it
+    takes the place of the default `maxRelativeError`."""
+    min_top_class_agreement: float | None = Field(None, gt=0, le=1)
+    """The lowest share of the samples for which an output of class scores must have the float model's top class. For
+    `int8` and `fp8`, it takes the place of the default `maxRelativeError` for those outputs."""
     samples: list[Annotated[dict[str, SampleTensor], Field(max_length=128)]] = Field([], max_length=8)
     """Sample requests, each of which maps an input's name to a tensor. They replace the generated inputs, and are
     repeated or cut to fit each profile's shapes."""
@@ -114,6 +127,10 @@ class Validation(Schema):
     cannot run. NaN and Inf still fail the check."""
     prompts: list[PromptCheck] | None = Field(None, max_length=16)
     """For a language model, prompts with a known answer. The other fields of `validation` are for ONNX graphs."""
+
+    @property
+    def has_samples(self) -> bool:
+        return bool(self.samples_uri or self.samples)
 
 
 class DynamicBatching(Schema):

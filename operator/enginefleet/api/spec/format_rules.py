@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from enginefleet.api.schema import Schema, ValidationRule
-from enginefleet.api.spec.build import EngineOptions, TritonOptions, Validation
+from enginefleet.api.spec.build import QUANTIZED, EngineOptions, TritonOptions, Validation
 from enginefleet.api.spec.llm import LlmOptions
 
 _ONNX, _REPOSITORY, _LLM = "onnx", "triton", "tensorrt-llm"
@@ -67,6 +67,18 @@ def _is_default(path: str, default: object) -> str:
     return f"(!has({path}) || {test})"
 
 
+_CALIBRATED = (*QUANTIZED, "auto")
+_IS_CALIBRATED = (
+    f"(has(self.build) && has(self.build.precision) && self.build.precision in {list(_CALIBRATED)}"
+    " || has(self.classOverrides)"
+    f" && self.classOverrides.exists(o, has(o.precision) && o.precision in {list(_CALIBRATED)}))"
+)
+
+
+def _is_calibrated(spec: Any) -> bool:
+    return any(options.precision in _CALIBRATED for options in (spec.build, *spec.class_overrides))
+
+
 FORMAT_RULES = (
     _uri_rule(
         _ONNX,
@@ -106,6 +118,21 @@ FORMAT_RULES = (
         "has(self.classOverrides) && self.classOverrides.exists(o, has(o.profiles) || has(o.instanceCount))",
         lambda spec: any(override.profiles or override.instance_count for override in spec.class_overrides),
     ),
+    _not_for_repository(
+        "build",
+        "takes the precisions int8, fp8 and auto only for modelFormat.name: onnx",
+        _IS_CALIBRATED,
+        _is_calibrated,
+    ),
+    ValidationRule(
+        "needs real inputs in samplesUri: the precisions int8, fp8 and auto are calibrated and judged on them",
+        f"!{_has_format(_ONNX)} || !{_IS_CALIBRATED} || has(self.validation)"
+        " && (has(self.validation.samplesUri) && self.validation.samplesUri != ''"
+        " || has(self.validation.samples) && size(self.validation.samples) > 0)",
+        lambda spec: spec.model_format.name != _ONNX or not _is_calibrated(spec) or spec.validation.has_samples,
+        field="validation",
+    ),
+    _only_for((_ONNX,), "tuning", "tuning", None),
     _only_for((_REPOSITORY,), "models", "models", None),
     _only_for((_ONNX,), "triton", "triton", TritonOptions()),
     _only_for(_GRAPHS, "classOverrides", "class_overrides", []),

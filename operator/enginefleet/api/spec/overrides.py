@@ -1,18 +1,18 @@
 """`classOverrides`: the options that differ by GPU class."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
 from enginefleet.api.schema import Schema, ValidationRule
 from enginefleet.api.spec.accelerators import ClassSelector
-from enginefleet.api.spec.build import MAX_PROFILES, EngineOptions, Profile, TritonOptions
+from enginefleet.api.spec.build import MAX_PROFILES, EngineOptions, Precision, Profile, TritonOptions
 
 
 class ClassOverride(Schema):
     selector: ClassSelector
     """The GPU classes that this entry applies to. A class must meet every field that is set."""
-    precision: Literal["fp32", "fp16"] | None = None
+    precision: Precision | None = None
     """Overrides `build.precision`."""
     profiles: Annotated[list[Profile], Field(min_length=1, max_length=MAX_PROFILES)] | None = None
     """Overrides `build.profiles`. Each of the model's own profiles must lie within one of these, since a client cannot

@@ -16,7 +16,7 @@ SOURCE_FIELDS = ("storageUri", "sha256", "digest", "secretName")
 RELEASE_FIELDS: dict[str, Any] = {
     **dict.fromkeys(("storage_uri", "sha256", "digest", "secret_name", "model_format", "protocol"), True),
     **dict.fromkeys(("runtime", "fallback_runtimes", "validation", "triton", "models", "class_overrides"), True),
-    **dict.fromkeys(("accelerator_selector", "sharing", "tracing", *PodSettings.model_fields), True),
+    **dict.fromkeys(("accelerator_selector", "sharing", "tracing", "tuning", *PodSettings.model_fields), True),
     "build": set(EngineOptions.model_fields),
     "rollout": {"drain_seconds"},
 }
