@@ -32,24 +32,24 @@ class Pod:
         self.directory = root / "volume" / "model"
         self._secret = root / "secret"
 
-    def request(self, uri: str, secret: Mapping[str, str] | None = None, **fields: object) -> FetchRequest:
+    def request(self, uri: str, secret: Mapping[str, str | bytes] | None = None, **fields: object) -> FetchRequest:
         shutil.rmtree(self._secret, ignore_errors=True)
         self._secret.mkdir()
         for key, value in (secret or {}).items():
-            (self._secret / key).write_text(f"{value}\n")
+            (self._secret / key).write_bytes(value if isinstance(value, bytes) else f"{value}\n".encode())
         fields.setdefault("policy", SourcePolicy(allow_local_addresses=True))
         return FetchRequest(uri=uri, directory=str(self.directory), secret_directory=str(self._secret), **fields)
 
-    def fetch(self, uri: str, secret: Mapping[str, str] | None = None, **fields: object) -> FetchResult:
+    def fetch(self, uri: str, secret: Mapping[str, str | bytes] | None = None, **fields: object) -> FetchResult:
         return fetch(self.request(uri, secret, **fields))
 
-    def failure(self, uri: str, secret: Mapping[str, str] | None = None, **fields: object) -> Failure:
+    def failure(self, uri: str, secret: Mapping[str, str | bytes] | None = None, **fields: object) -> Failure:
         with pytest.raises(Failure) as raised:
             self.fetch(uri, secret, **fields)
         assert self.files() == {}
         return raised.value
 
-    def reason(self, uri: str, secret: Mapping[str, str] | None = None, **fields: object) -> Reason:
+    def reason(self, uri: str, secret: Mapping[str, str | bytes] | None = None, **fields: object) -> Reason:
         return self.failure(uri, secret, **fields).reason
 
     def files(self) -> dict[str, bytes]:

@@ -1,5 +1,6 @@
 """Reads credentials, proxies and certificate authorities from the tenant's Secret and the pod's environment."""
 
+import json
 import os
 import ssl
 import tempfile
@@ -113,7 +114,8 @@ def network_environment(settings: FetchSettings, ca_bundle: str | None) -> Itera
 
 def _read(file: Path) -> str:
     try:
-        return file.read_text(encoding="utf-8", errors="replace").strip()
+        # Windows may have saved the key's file with a byte order mark, or as UTF-16.
+        return file.read_text(json.detect_encoding(file.read_bytes()), errors="replace").strip()
     except OSError as error:
         raise Failure(Reason.VOLUME_MOUNT_FAILED, f"cannot read the Secret: {error}") from error
 

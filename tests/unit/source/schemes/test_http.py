@@ -97,6 +97,14 @@ def test_the_secret_opens_a_private_server(pod, site, web, secret):
     assert pod.files()["w"] == WEIGHTS
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_token_that_windows_saved_opens_it_too(pod, site, web, encoding):
+    content = write_model(site / "m.onnx")
+    web.token = "sesame"
+    pod.fetch(f"{web.url}/m.onnx", {"HTTP_BEARER_TOKEN": "sesame\r\n".encode(encoding)})
+    assert pod.files() == {"model.onnx": content}
+
+
 def test_a_redirect_to_another_origin_gets_no_token(pod, site, web):
     write_model(site / "m.onnx")
     with FileServer(site) as other:
