@@ -1,8 +1,10 @@
 """The manual's links resolve, its manifests are valid, and the CRDs describe every field."""
 
 import re
+import tomllib
 
 import pytest
+import yaml
 from click.testing import CliRunner
 
 from e2e.cluster.shell import REPOSITORY
@@ -85,3 +87,12 @@ def test_the_tutorials_steps_are_all_found_and_other_output_is_noticed():
     step = tutorial.Step("", "NAME  STATE ...\nminilm  Ready\n")
     assert step.missing_from("NAME STATE AGE\nminilm     Ready 5s") == []
     assert step.missing_from("NAME STATE AGE\nminilm Failed 5s") == ["minilm Ready"]
+
+
+def test_the_chart_the_images_and_the_changelog_have_the_packages_version():
+    version = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["version"]
+    chart = yaml.safe_load((REPOSITORY / "charts/enginefleet/Chart.yaml").read_text())
+    text = "".join(file.read_text() for file in (REPOSITORY / "Dockerfile", *PAGES))
+    tags = set(re.findall(r"enginefleet-(?:operator|builder):([\d.]+)", text))
+    newest = re.search(r"^## (.+)", (REPOSITORY / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
+    assert tags == {chart["version"]} == {chart["appVersion"]} == {newest} == {version}
