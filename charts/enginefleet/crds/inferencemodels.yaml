@@ -1554,9 +1554,9 @@ spec:
                     maxLength: 512
                     type: string
                   sampleRate:
-                    description: The fraction of requests to trace, from 0 to 1. Triton traces one request in N,
-                      with the nearest whole N. It also traces every request that has a `traceparent`, so 0 leaves
-                      the choice to callers.
+                    description: The fraction of requests to trace. The default is 0.01. Triton traces one request
+                      in N, with the nearest whole N. It also traces every request that has a `traceparent`, so
+                      0 leaves the choice to callers.
                     maximum: 1
                     minimum: 0
                     type: number
@@ -4143,8 +4143,8 @@ spec:
                             maxLength: 512
                             type: string
                           sampleRate:
-                            description: The fraction of requests to trace, from 0 to 1. Triton traces one request
-                              in N, with the nearest whole N. It also traces every request that has a `traceparent`,
+                            description: The fraction of requests to trace. The default is 0.01. Triton traces one
+                              request in N, with the nearest whole N. It also traces every request that has a `traceparent`,
                               so 0 leaves the choice to callers.
                             maximum: 1
                             minimum: 0
@@ -5459,8 +5459,8 @@ spec:
                             maxLength: 512
                             type: string
                           sampleRate:
-                            description: The fraction of requests to trace, from 0 to 1. Triton traces one request
-                              in N, with the nearest whole N. It also traces every request that has a `traceparent`,
+                            description: The fraction of requests to trace. The default is 0.01. Triton traces one
+                              request in N, with the nearest whole N. It also traces every request that has a `traceparent`,
                               so 0 leaves the choice to callers.
                             maximum: 1
                             minimum: 0
@@ -6700,8 +6700,8 @@ spec:
                             maxLength: 512
                             type: string
                           sampleRate:
-                            description: The fraction of requests to trace, from 0 to 1. Triton traces one request
-                              in N, with the nearest whole N. It also traces every request that has a `traceparent`,
+                            description: The fraction of requests to trace. The default is 0.01. Triton traces one
+                              request in N, with the nearest whole N. It also traces every request that has a `traceparent`,
                               so 0 leaves the choice to callers.
                             maximum: 1
                             minimum: 0

@@ -94,7 +94,7 @@ class Reason(StrEnum):
     BUILDER_INTERNAL_ERROR = (
         "BuilderInternalError",
         _PERMANENT,
-        "TensorRT's optimiser failed on this graph. If it found no implementation for a node, first raise "
+        "TensorRT's optimizer failed on this graph. If it found no implementation for a node, first raise "
         "build.workspaceMiB, if you set it. Otherwise try a runtime with a newer TensorRT, build.precision: fp32 or "
         "narrower build.profiles, and report the layer to NVIDIA. For a verbose log (trtexec --verbose), "
         f"{_VERBOSE_LOG}.",
@@ -147,9 +147,9 @@ class Reason(StrEnum):
     UNSUPPORTED_QUANTIZATION = (
         "UnsupportedQuantization",
         _PERMANENT,
-        "TensorRT takes quantised graphs only as symmetric QuantizeLinear and DequantizeLinear pairs with fixed "
+        "TensorRT takes quantized graphs only as symmetric QuantizeLinear and DequantizeLinear pairs with fixed "
         "scales. Point storageUri at the float export of the model (usually model.onnx) and set build.precision: fp16, "
-        "or quantise only its Conv, Gemm and MatMul nodes with weights, statically and symmetrically, as "
+        "or quantize only its Conv, Gemm and MatMul nodes with weights, statically and symmetrically, as "
         f"docs/validation.md shows, and check the result with `enginefleet compare`. {_REFETCH}",
     )
     INVALID_GRAPH = (
@@ -209,7 +209,7 @@ class Reason(StrEnum):
         "UnsupportedModel",
         _PERMANENT,
         "This runtime cannot serve this kind of checkpoint. Use a text generator with safetensors weights, or "
-        "name a runtime or a build.llm.backend that supports its architecture and its quantisation; docs/llm.md "
+        "name a runtime or a build.llm.backend that supports its architecture and its quantization; docs/llm.md "
         f"lists them. {_REFETCH}",
     )
     MODEL_TOO_LARGE = (
@@ -420,7 +420,7 @@ class Reason(StrEnum):
         "SourceUnauthorized",
         _PERMANENT,
         "The source refused the download. Name a Secret with valid credentials in secretName or imagePullSecrets, "
-        "give serviceAccountName a cloud identity that may read it, accept the model's licence if it is gated, or "
+        "give serviceAccountName a cloud identity that may read it, accept the model's license if it is gated, or "
         "make a file on a PVC readable by all users; then set the annotation enginefleet.dev/retry to a new value.",
     )
     SOURCE_FORBIDDEN = (
@@ -499,8 +499,8 @@ class Reason(StrEnum):
     DTYPE_NOT_ON_GPU = (
         "DtypeNotOnGPU",
         _PERMANENT,
-        "This GPU cannot compute in the model's dtype or quantisation. Set build.llm.dtype: float16, use a checkpoint "
-        f"that is quantised for it, or leave the GPU out with acceleratorSelector.minComputeCapability. {_REFETCH}",
+        "This GPU cannot compute in the model's dtype or quantization. Set build.llm.dtype: float16, use a checkpoint "
+        f"that is quantized for it, or leave the GPU out with acceleratorSelector.minComputeCapability. {_REFETCH}",
     )
     ILLEGAL_MEMORY_ACCESS = (
         "IllegalMemoryAccess",
@@ -534,7 +534,7 @@ class Reason(StrEnum):
         "DriverTooOld",
         _PERMANENT,
         "The NVIDIA driver is older than this CUDA version needs (CUDA 12 needs r535 and CUDA 13 r580 with TensorRT). "
-        "Upgrade the node's driver, or choose a runtime with an older CUDA; on data-centre GPUs the image's "
+        "Upgrade the node's driver, or choose a runtime with an older CUDA; on data-center GPUs the image's "
         "forward-compatibility libraries are tried first. If nvidia-smi fails in the container, it was given no driver "
         "at all.",
     )
@@ -570,7 +570,7 @@ class Reason(StrEnum):
     GPU_XID = (
         "GPUXid",
         _TRANSIENT,
-        "The driver reported a GPU fault. Look up the Xid number from dmesg in NVIDIA's Xid catalogue: 13, "
+        "The driver reported a GPU fault. Look up the Xid number from dmesg in NVIDIA's Xid catalog: 13, "
         "31 and 43 usually blame the application, while ECC, NVLink and GSP faults need the node drained "
         "and the GPU reset or replaced.",
     )

@@ -79,6 +79,8 @@ def _type(node: Json) -> str:
 def _limits(node: Json) -> Iterator[str]:
     if "pattern" in node:
         yield _PATTERNS[node["pattern"]]
+    elif "maximum" in node and node.get("exclusiveMinimum"):
+        yield f"above {node['minimum']}, at most {node['maximum']}"
     elif "minimum" in node and "maximum" in node:
         yield f"{node['minimum']} to {node['maximum']}"
     elif "minimum" in node:

@@ -29,8 +29,8 @@ class Tracing(Schema):
     """The collector's OTLP/HTTP address, such as `http://otel-collector.monitoring:4318`. `/v1/traces` is added unless
     it ends in that."""
     sample_rate: float = Field(0.01, ge=0, le=1)
-    """The fraction of requests to trace, from 0 to 1. Triton traces one request in N, with the nearest whole N. It also
-    traces every request that has a `traceparent`, so 0 leaves the choice to callers."""
+    """The fraction of requests to trace. The default is 0.01. Triton traces one request in N, with the nearest whole N.
+    It also traces every request that has a `traceparent`, so 0 leaves the choice to callers."""
 
     rules = (
         _endpoint_rule(

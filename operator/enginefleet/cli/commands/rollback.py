@@ -34,7 +34,7 @@ _POLL_SECONDS, _START_SECONDS = 0.5, 15
 @output_option
 @with_cluster
 def rollback(kube: Kube, namespace: str, name: str, to: str | None, dry_run: bool, timeout: int, as_json: bool) -> None:
-    """Go back to the last good release before this one, or give a canary up.
+    """Go back to the previous good release, or give a canary up.
 
     It edits the spec, and an ordinary rollout follows. If the release's files are neither on a node nor at its source,
     it changes nothing and exits 1.

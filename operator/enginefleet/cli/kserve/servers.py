@@ -35,7 +35,7 @@ _ADVICE = {
     "api_key": "the router checks keys, from the Secret in access.tokenSecretName",
     "ssl_.*|grpc_use_ssl.*": "the router speaks TLS, from the Secret in access.tlsSecretName",
     "trust_remote_code": "a checkpoint's own code is never run",
-    "quantization|q": "the checkpoint's own quantisation is used",
+    "quantization|q": "the checkpoint's own quantization is used",
     "chat_template|tokenizer(_revision)?": "the checkpoint's own is used, so put yours among its files",
     ".*lora.*": advice.ADAPTERS,
     "pipeline_parallel_size|pp|enable_expert_parallel": advice.ONE_NODE,

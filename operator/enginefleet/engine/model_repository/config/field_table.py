@@ -212,7 +212,7 @@ FIELD_RULES: dict[str, FieldRules] = {
         f"{GPU_ACCELERATOR}.parameters[]: trt_profile_min_shapes trt_profile_opt_shapes trt_profile_max_shapes",
     ),
     **_rules(
-        FieldRule(Handling.DROPPED, "an engine is not calibrated; for INT8, quantise the graph itself"),
+        FieldRule(Handling.DROPPED, "an engine is not calibrated; for INT8, quantize the graph itself"),
         _PATH,
         f"{GPU_ACCELERATOR}.parameters[]: int8_calibration_table_name int8_use_native_calibration_table",
     ),
