@@ -9,7 +9,7 @@ import re
 import struct
 import sys
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from .pass_time import Precision
@@ -50,11 +50,16 @@ class Header:
     fp16: bool
     # What the real compiler says that the largest shapes take, beyond inputs and weights.
     activation_bytes: int = 0
-    quantized: bool = False
+    # The share of the layers with weights that compute in INT8, and in FP8.
+    quantized: dict[Precision, float] = field(default_factory=dict)
+
+    @property
+    def shares(self) -> dict[Precision, float]:
+        return {"fp16" if self.fp16 else "default": 1 - sum(self.quantized.values()), **self.quantized}
 
     @property
     def precision(self) -> Precision:
-        return "int8" if self.quantized else "fp16" if self.fp16 else "default"
+        return next(iter(self.quantized), "fp16" if self.fp16 else "default")
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,7 @@ def read(source: Path | bytes) -> Plan:
     fields = json.loads(bytes(body[:header_size]))
     for side in ("inputs", "outputs"):
         fields[side] = {name: Tensor(**tensor) for name, tensor in fields[side].items()}
+    fields["quantized"] = fields.get("quantized") or {}  # an earlier release's image writes `false`
     graph_start = header_size + compiled_size
     return Plan(Header(**fields), body[header_size:graph_start], body[graph_start:])
 
@@ -103,4 +109,5 @@ def read(source: Path | bytes) -> Plan:
 if __name__ == "__main__":
     for path in sys.argv[1:]:
         plan = read(Path(path))
-        print(json.dumps({"path": path, "compiled_sm": plan.compiled_sm, **asdict(plan.header)}))
+        fields = asdict(plan.header) | {"precision": plan.header.precision}
+        print(json.dumps({"path": path, "compiled_sm": plan.compiled_sm, **fields}))

@@ -108,8 +108,9 @@ def test_the_accuracy_check_and_the_warm_up_run_each_of_three_profiles_that_over
     [
         (None, {}, {1: 1, 2: 1.09, 4: 1.27, 8: 1.63, 16: 2.35}),
         ("fp16", {}, {1: 0.65, 2: 0.69, 4: 0.77, 8: 0.93, 16: 1.25}),
-        (None, {"instance_count": 2, "dynamic_batching": {"enabled": False}}, {1: 1.09, 2: 1.09}),
-        (None, {"instance_count": 2}, {1: 1, 2: 1, 4: 1.09, 8: 1.27, 16: 1.63, 32: 2.35}),
+        (None, {"instance_count": 2, "dynamic_batching": {"enabled": False}}, {1: 1.09, 2: 1.5}),
+        # Triton runs two requests side by side, or as one batch if they fit. These times lie between the two.
+        (None, {"instance_count": 2}, {1: 1, 2: 1.21, 4: 1.39, 8: 1.75, 16: 2.47, 32: 4.02}),
     ],
 )
 def test_the_measured_curve_is_the_gpus(node, tmp_path, precision, triton, passes):
@@ -123,7 +124,7 @@ def test_the_measured_curve_is_the_gpus(node, tmp_path, precision, triton, passe
     speed = verified.measurements.speed
     assert speed.shape == "x 2x32"
     computed = {point.in_flight: point.in_flight / point.requests_per_second / 0.2 for point in speed.curve}
-    assert computed == pytest.approx(passes, rel=0.1)
+    assert computed == pytest.approx(passes, rel=0.15 if triton else 0.1)
     assert {point.in_flight: point.latency_ms / 200 for point in speed.curve} == pytest.approx(passes, rel=0.15)
 
 

@@ -127,9 +127,11 @@ class Builder(rtx.Builder):
         import onnx
 
         from .graph import carry_bf16_as_fp32, expose_fp16_overflow, round_differently, zero_out_of_range
+        from .precisions import quantized_shares
 
         source = _sources[id(network)][1]
         model = onnx.load(source, format="protobuf") if isinstance(source, str) else onnx.load_from_string(source)
+        quantized = quantized_shares(model)
         round_differently(model)
         zero_out_of_range(model)
         carry_bf16_as_fp32(model)
@@ -140,7 +142,6 @@ class Builder(rtx.Builder):
             {name: _range(profile, name, tensor) for name, tensor in inputs.items()}
             for profile in config.profiles or [None]
         ]
-        quantized = any(node.op_type == "QuantizeLinear" for node in model.graph.node)
         gpu, activation_bytes = self._gpu, self._logger.activation_bytes
         header = Header(gpu.sm, gpu.name, self._version, inputs, outputs, profiles, fp16, activation_bytes, quantized)
         return Plan(header, compiled, model.SerializeToString())

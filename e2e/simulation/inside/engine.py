@@ -41,6 +41,8 @@ class Engine:
         options.log_severity_level = 3
         # A plan of memory for each input shape would double what the largest one takes.
         options.enable_mem_pattern = False
+        # Fused integer kernels round in other places than the graph says, and saturate on some processors.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         if self.header.fp16:
             # Fusing constants would undo the graph's overflow checks.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -61,8 +63,8 @@ class Engine:
         if as_cuda_graph and gpu.stale_cuda_graphs:
             key = tuple(inputs[name].shape for name in self.header.inputs)
             self._replayed[key], results = results, self._replayed.get(key, results)
-        passes = pass_time.engine_pass(rows, self.header.precision, as_cuda_graph=as_cuda_graph)
-        turns.take(gpu.uuid, passes * gpu.pass_milliseconds / 1000)
+        whole, overlap = pass_time.engine_pass(rows, self.header.shares, as_cuda_graph=as_cuda_graph)
+        turns.take(gpu.uuid, whole * gpu.pass_milliseconds / 1000, overlap * gpu.pass_milliseconds / 1000)
         distorted = (_distort(result, gpu.inference_error) for result in results)
         return dict(zip(self.header.outputs, distorted, strict=True))
 

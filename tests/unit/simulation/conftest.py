@@ -31,10 +31,10 @@ def minors():
     handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
     return [pynvml.nvmlDeviceGetMinorNumber(handle) for handle in handles]
 
-def passes(count, seconds):
+def passes(count, seconds, overlap=0):
     gpu, start = machine.visible_gpus()[0], time.monotonic()
     for _ in range(count):
-        turns.take(gpu.uuid, seconds)
+        turns.take(gpu.uuid, seconds, overlap)
     return time.monotonic() - start
 
 frees = []

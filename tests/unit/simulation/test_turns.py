@@ -13,12 +13,12 @@ def started(*processes):
     return processes
 
 
-def passes_until_all_are_done(*processes):
+def passes_until_all_are_done(*processes, overlap=0):
     """Each does eight, so the result is 8 if they overlap."""
     started(*processes)
     start = time.monotonic()
     for process in processes:
-        process.ask(f"passes(8, {PASS})")
+        process.ask(f"passes(8, {PASS}, {overlap * PASS})")
     assert all(process.answer() for process in processes)
     return (time.monotonic() - start) / PASS
 
@@ -48,9 +48,14 @@ def test_an_idle_neighbour_costs_nothing_and_a_busy_one_a_pass_of_its_own(node):
     assert wait() < 0.5
 
 
-def test_other_cards_other_mig_instances_and_instances_of_one_triton_overlap(node):
+def test_other_cards_and_other_mig_instances_overlap(node):
     card, other = gpus.a100_mig("1g.5gb", "1g.5gb"), gpus.l4()
     start = node(card, gpus.l4(), other)
     apart = [start(CUDA_VISIBLE_DEVICES=device.uuid) for device in card.mig_devices]
-    together = [start(CUDA_VISIBLE_DEVICES=other.uuid, NVIDIA_SIMULATION_PROCESS="triton") for _ in range(2)]
-    assert passes_until_all_are_done(*apart, *together) < 14
+    assert passes_until_all_are_done(*apart, start(CUDA_VISIBLE_DEVICES=other.uuid)) < 14
+
+
+def test_instances_of_one_triton_overlap_only_in_part(node):
+    start = node(gpus.l4())
+    instances = [start(NVIDIA_SIMULATION_PROCESS="triton") for _ in range(4)]
+    assert 16.4 < passes_until_all_are_done(*instances, overlap=0.5) < 24
