@@ -2051,10 +2051,13 @@ spec:
                                     requestsPerSecond:
                                       type: number
                                       description: The most requests of one row that Triton answered each second
-                                        within the latency limit.
+                                        within the latency limit. It is 0 if even a lone request missed the limit.
                                     p99Ms:
                                       type: number
                                       description: The time within which it answered 99% of them.
+                                    inFlight:
+                                      type: integer
+                                      description: How many requests it had at once.
                                     loss:
                                       description: How far its answers are from the float model's.
                                       properties:
@@ -2074,6 +2077,14 @@ spec:
                                     memoryMiB:
                                       type: integer
                                       description: The GPU memory that Triton needs for it.
+                                    verified:
+                                      description: Whether it passed verification with exactly this setting, as
+                                        a winner must.
+                                      type: boolean
+                                    refused:
+                                      description: Whether a failure rules it out, whatever its figures. `verdict`
+                                        then has the failure.
+                                      type: boolean
                                     verdict:
                                       description: Why it won or lost.
                                       maxLength: 200
@@ -2795,10 +2806,13 @@ spec:
                                     requestsPerSecond:
                                       type: number
                                       description: The most requests of one row that Triton answered each second
-                                        within the latency limit.
+                                        within the latency limit. It is 0 if even a lone request missed the limit.
                                     p99Ms:
                                       type: number
                                       description: The time within which it answered 99% of them.
+                                    inFlight:
+                                      type: integer
+                                      description: How many requests it had at once.
                                     loss:
                                       description: How far its answers are from the float model's.
                                       properties:
@@ -2818,6 +2832,14 @@ spec:
                                     memoryMiB:
                                       type: integer
                                       description: The GPU memory that Triton needs for it.
+                                    verified:
+                                      description: Whether it passed verification with exactly this setting, as
+                                        a winner must.
+                                      type: boolean
+                                    refused:
+                                      description: Whether a failure rules it out, whatever its figures. `verdict`
+                                        then has the failure.
+                                      type: boolean
                                     verdict:
                                       description: Why it won or lost.
                                       maxLength: 200

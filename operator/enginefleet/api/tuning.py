@@ -55,13 +55,20 @@ class Trial(Schema):
     setting: Setting
     """What was tried."""
     requests_per_second: float | None = None
-    """The most requests of one row that Triton answered each second within the latency limit."""
+    """The most requests of one row that Triton answered each second within the latency limit. It is 0 if even a
+    lone request missed the limit."""
     p99_ms: float | None = Field(None, alias="p99Ms")
     """The time within which it answered 99% of them."""
+    in_flight: int | None = None
+    """How many requests it had at once."""
     loss: Loss | None = None
     """How far its answers are from the float model's."""
     memory_mib: int | None = Field(None, alias="memoryMiB")
     """The GPU memory that Triton needs for it."""
+    verified: bool = False
+    """Whether it passed verification with exactly this setting, as a winner must."""
+    refused: bool = False
+    """Whether a failure rules it out, whatever its figures. `verdict` then has the failure."""
     verdict: str = Field("", max_length=LONGEST_VERDICT)
     """Why it won or lost."""
 

@@ -22,9 +22,18 @@ TIMING_CACHE_FILE = "timing.cache"
 VERIFIED_FILE = "verified.json"
 DIFFERENCE_FILE = "difference.json"
 CALIBRATION_FILE = "calibration.json"
+LOAD_FILE = "load.json"
 SUBJECT_FILE = "subject.txt"
 PLANS_DIRECTORY = "plans"  # in ENGINE_DIRECTORY, for a model repository
 PROGRESS_PREFIX = "progress: "
+
+
+class LoadTest(Schema):
+    """What a load step is to measure."""
+
+    batched: bool
+    """Whether Triton combines requests into batches, as the ordinary engine's verification found."""
+    max_latency_ms: int | None = None
 
 
 class Task(Schema):
@@ -56,6 +65,8 @@ class Task(Schema):
     """The model's own options, if `revision` has different profiles for this GPU class."""
     calibration: Calibration | None = None
     """The recipes, for a build in INT8 or FP8."""
+    load: LoadTest | None = None
+    """For a load step, which leaves LOAD_FILE."""
     verbose: bool = False
     steady: bool = False
     """Whether to time the engine for seconds, for a steady figure, instead of briefly."""
@@ -134,6 +145,20 @@ class VerificationResult(Schema):
     repository: Repository
     interface: Interface
     measurements: Measurements
+
+
+class LoadPoint(Schema):
+    """How Triton answers while it has a number of one-row requests at once."""
+
+    in_flight: int
+    requests_per_second: float
+    p99_ms: float
+
+
+class LoadResult(LoadPoint):
+    """The content of LOAD_FILE: the fastest load within the latency limit, or a lone request if none is within it."""
+
+    memory_mib: int | None = None
 
 
 def stored_build(task: Task) -> BuildResult:

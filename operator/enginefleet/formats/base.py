@@ -44,6 +44,8 @@ class Format(Protocol):
     compare_step: str | None
     """The module that compares a canary with the serving revision, run like `build_step`. Without one, the operator
     compares the `answerHashes` from their verifications."""
+    load_step: str | None
+    """The module that measures a setting under load for a search, run like `verify_step`."""
     graph_file: str | None
     """The name under which the file is saved, where the model is one ONNX graph with its weights beside it."""
     late_files: tuple[str, ...]

@@ -28,6 +28,7 @@ class TensorrtLlm:
     build_step = "enginefleet.engine.llm.build"
     verify_step = "enginefleet.engine.llm.verify"
     compare_step: str | None = None
+    load_step: str | None = None
     graph_file: str | None = None
     late_files: tuple[str, ...] = files.CHAT_TEMPLATES
     local_checks: tuple[str, ...] = ()

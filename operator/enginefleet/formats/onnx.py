@@ -30,6 +30,7 @@ class Onnx:
     build_step = "enginefleet.engine.onnx.build"
     verify_step = "enginefleet.engine.onnx.verify"
     compare_step: str | None = "enginefleet.engine.comparison.step"
+    load_step: str | None = "enginefleet.engine.onnx.load"
     graph_file: str | None = MODEL_FILE
     late_files: tuple[str, ...] = ()
     local_checks: tuple[str, ...] = ("enginefleet.engine.onnx.local_check:check_graph",)

@@ -20,6 +20,7 @@ class TritonRepository(Onnx):
 
     build_step = "enginefleet.engine.model_repository.build"
     verify_step = "enginefleet.engine.model_repository.verify"
+    load_step: str | None = None
     graph_file: str | None = None
     local_checks: tuple[str, ...] = ("enginefleet.engine.model_repository.local_check:check_repository",)
     needs_empty_dirs = True  # the Python backend needs more than 64 MiB of shared memory

@@ -18,6 +18,7 @@ from enginefleet.api.interface import Interface
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.arrays import Arrays
 from enginefleet.engine.task import Task
+from enginefleet.engine.triton.load import Start
 from enginefleet.engine.triton.repository import Launch, Repository
 from enginefleet.engine.triton.timing import ComputeStats
 from enginefleet.serving.command import REPOSITORY_DIRECTORY, openai_command, server_program, triton_command
@@ -46,12 +47,7 @@ class ServedModel:
 
     def sender(self, inputs: Arrays) -> Callable[[], grpc.InferResult]:
         """Returns a function that sends these inputs. It converts no array, and so adds little to a timing."""
-        request = []
-        for tensor in self._interface.inputs:
-            array = inputs[tensor.name]
-            array = array[:, np.newaxis] if self._interface.max_batch_size and array.ndim == 1 else array
-            request.append(grpc.InferInput(tensor.name, list(array.shape), tensor.datatype))
-            request[-1].set_data_from_numpy(array)
+        request = self._encoded(inputs)
 
         def send() -> grpc.InferResult:
             try:
@@ -61,11 +57,33 @@ class ServedModel:
 
         return send
 
+    def starter(self, inputs: Arrays) -> Start:
+        """Returns a function that sends these inputs, and does not wait for the answer."""
+        request = self._encoded(inputs)
+
+        def start(done: Callable[[Exception | None], None]) -> None:
+            def answered(result: grpc.InferResult | None, error: InferenceServerException | None) -> None:
+                done(error and TritonError(f"Triton refused a request: {error}"))
+
+            self._client.async_infer(self._name, request, answered)
+
+        return start
+
     def compute_stats(self) -> ComputeStats:
         (counted,) = self._client.get_inference_statistics(self._name).model_stats
         batches = counted.batch_stats
         nanoseconds = sum(b.compute_input.ns + b.compute_infer.ns + b.compute_output.ns for b in batches)
-        return ComputeStats(sum(batch.compute_infer.count for batch in batches), nanoseconds / 1e9)
+        executions = sum(batch.compute_infer.count for batch in batches)
+        return ComputeStats(executions, nanoseconds / 1e9, counted.inference_stats.success.ns / 1e9)
+
+    def _encoded(self, inputs: Arrays) -> list[grpc.InferInput]:
+        request = []
+        for tensor in self._interface.inputs:
+            array = inputs[tensor.name]
+            array = array[:, np.newaxis] if self._interface.max_batch_size and array.ndim == 1 else array
+            request.append(grpc.InferInput(tensor.name, list(array.shape), tensor.datatype))
+            request[-1].set_data_from_numpy(array)
+        return request
 
 
 @contextmanager

@@ -21,6 +21,8 @@ class ComputeStats:
 
     executions: int
     seconds: float
+    request_seconds: float = 0
+    """The time for which it has held all its requests, their wait in its queue included."""
 
 
 @dataclass(frozen=True)
