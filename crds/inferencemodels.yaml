@@ -2210,6 +2210,303 @@ spec:
                   - state
                   type: object
                 type: array
+              tuning:
+                items:
+                  description: The search on one GPU class, and its stored result.
+                  properties:
+                    name:
+                      description: The GPU class.
+                      type: string
+                    state:
+                      enum:
+                      - Waiting
+                      - Searching
+                      - Found
+                      - Tuned
+                      - Unchanged
+                      - Failed
+                      type: string
+                      description: '`Waiting` or `Searching`, and then `Found` until the better setting has rolled
+                        out, and `Tuned` after that. It is `Unchanged` if the ordinary setting won, and `Failed`
+                        if the search or the rollout of its result did.'
+                    message:
+                      description: What it waits for, what was gained, or why nothing was.
+                      type: string
+                    node:
+                      type: string
+                      description: The node that runs the search, or ran it.
+                    progress:
+                      description: The trials.
+                      properties:
+                        trials:
+                          description: The trials in their order. The first is of the ordinary setting.
+                          items:
+                            description: One setting that was tried. It has no figures if it was refused before
+                              it ran.
+                            properties:
+                              setting:
+                                description: What was tried.
+                                properties:
+                                  precision:
+                                    enum:
+                                    - fp32
+                                    - fp16
+                                    - int8
+                                    - fp8
+                                    type: string
+                                    description: The engine's precision. It is absent for the graph as it is.
+                                  maxBatchSize:
+                                    description: The largest batch that Triton forms, or 0 for a model without dynamic
+                                      batching.
+                                    type: integer
+                                  instanceCount:
+                                    description: The number of model instances.
+                                    type: integer
+                                  maxQueueDelayMicroseconds:
+                                    description: How long a request may wait for others to fill its batch.
+                                    type: integer
+                                required:
+                                - maxBatchSize
+                                - instanceCount
+                                - maxQueueDelayMicroseconds
+                                type: object
+                              requestsPerSecond:
+                                type: number
+                                description: The most requests of one row that Triton answered each second within
+                                  the latency limit. It is 0 if even a lone request missed the limit.
+                              p99Ms:
+                                type: number
+                                description: The time within which it answered 99% of them.
+                              inFlight:
+                                type: integer
+                                description: How many requests it had at once.
+                              loss:
+                                description: How far its answers are from the float model's.
+                                properties:
+                                  relativeError:
+                                    description: The largest relative L2 error of any output.
+                                    type: number
+                                  cosine:
+                                    type: number
+                                    description: The lowest of the outputs' mean cosines.
+                                  topClassAgreement:
+                                    type: number
+                                    description: The share of answers with the float model's top class. It is absent
+                                      if no output holds class scores.
+                                required:
+                                - relativeError
+                                type: object
+                              memoryMiB:
+                                type: integer
+                                description: The GPU memory that Triton needs for it.
+                              verified:
+                                description: Whether it passed verification with exactly this setting, as a winner
+                                  must.
+                                type: boolean
+                              refused:
+                                description: Whether a failure rules it out, whatever its figures. `verdict` then
+                                  has the failure.
+                                type: boolean
+                              verdict:
+                                description: Why it won or lost.
+                                maxLength: 200
+                                type: string
+                            required:
+                            - setting
+                            type: object
+                          maxItems: 40
+                          type: array
+                        seconds:
+                          description: How long it has run.
+                          type: number
+                      type: object
+                    result:
+                      description: How the search ended.
+                      properties:
+                        winner:
+                          description: The setting to use. It is absent if the ordinary one stays.
+                          properties:
+                            precision:
+                              enum:
+                              - fp32
+                              - fp16
+                              - int8
+                              - fp8
+                              type: string
+                              description: The engine's precision. It is absent for the graph as it is.
+                            maxBatchSize:
+                              description: The largest batch that Triton forms, or 0 for a model without dynamic
+                                batching.
+                              type: integer
+                            instanceCount:
+                              description: The number of model instances.
+                              type: integer
+                            maxQueueDelayMicroseconds:
+                              description: How long a request may wait for others to fill its batch.
+                              type: integer
+                            profiles:
+                              description: The class's profiles with the larger batch. They are absent if the batch
+                                is the ordinary one.
+                              items:
+                                additionalProperties:
+                                  properties:
+                                    min:
+                                      description: The smallest shape that the engine accepts, batch axis included.
+                                      items:
+                                        maximum: 2147483647
+                                        minimum: 0
+                                        type: integer
+                                      maxItems: 8
+                                      type: array
+                                    opt:
+                                      description: The usual shape, for which TensorRT tunes.
+                                      items:
+                                        maximum: 2147483647
+                                        minimum: 0
+                                        type: integer
+                                      maxItems: 8
+                                      type: array
+                                    max:
+                                      description: The largest shape that the engine accepts.
+                                      items:
+                                        maximum: 2147483647
+                                        minimum: 0
+                                        type: integer
+                                      maxItems: 8
+                                      type: array
+                                  required:
+                                  - min
+                                  - opt
+                                  - max
+                                  type: object
+                                maxProperties: 128
+                                minProperties: 1
+                                type: object
+                              maxItems: 16
+                              type: array
+                          required:
+                          - maxBatchSize
+                          - instanceCount
+                          - maxQueueDelayMicroseconds
+                          type: object
+                        failed:
+                          description: Whether the search could not be carried out.
+                          type: boolean
+                        message:
+                          description: What was gained, or why nothing was.
+                          type: string
+                      required:
+                      - message
+                      type: object
+                    setting:
+                      description: The setting that the target release has for this class. It is absent while that
+                        is the ordinary one.
+                      properties:
+                        precision:
+                          enum:
+                          - fp32
+                          - fp16
+                          - int8
+                          - fp8
+                          type: string
+                          description: The engine's precision. It is absent for the graph as it is.
+                        maxBatchSize:
+                          description: The largest batch that Triton forms, or 0 for a model without dynamic batching.
+                          type: integer
+                        instanceCount:
+                          description: The number of model instances.
+                          type: integer
+                        maxQueueDelayMicroseconds:
+                          description: How long a request may wait for others to fill its batch.
+                          type: integer
+                        profiles:
+                          description: The class's profiles with the larger batch. They are absent if the batch
+                            is the ordinary one.
+                          items:
+                            additionalProperties:
+                              properties:
+                                min:
+                                  description: The smallest shape that the engine accepts, batch axis included.
+                                  items:
+                                    maximum: 2147483647
+                                    minimum: 0
+                                    type: integer
+                                  maxItems: 8
+                                  type: array
+                                opt:
+                                  description: The usual shape, for which TensorRT tunes.
+                                  items:
+                                    maximum: 2147483647
+                                    minimum: 0
+                                    type: integer
+                                  maxItems: 8
+                                  type: array
+                                max:
+                                  description: The largest shape that the engine accepts.
+                                  items:
+                                    maximum: 2147483647
+                                    minimum: 0
+                                    type: integer
+                                  maxItems: 8
+                                  type: array
+                              required:
+                              - min
+                              - opt
+                              - max
+                              type: object
+                            maxProperties: 128
+                            minProperties: 1
+                            type: object
+                          maxItems: 16
+                          type: array
+                      required:
+                      - maxBatchSize
+                      - instanceCount
+                      - maxQueueDelayMicroseconds
+                      type: object
+                    limits:
+                      description: What is searched. The search is repeated when this changes.
+                      properties:
+                        precision:
+                          description: Whether the precision is searched.
+                          type: boolean
+                        serving:
+                          description: Whether the largest batch, the instance count and the queue delay are searched.
+                          type: boolean
+                        maxLatencyMs:
+                          type: integer
+                          description: The time in which 99% of requests must be answered.
+                        memoryMiB:
+                          type: integer
+                          description: The most GPU memory that a setting may need, if that is less than the GPU
+                            has.
+                        timeoutSeconds:
+                          description: How long the search may run.
+                          type: integer
+                      type: object
+                    endedAt:
+                      format: date-time
+                      type: string
+                      description: When the search ended.
+                    postponedAt:
+                      format: date-time
+                      type: string
+                      description: When the rollout of its result was called off, if it is to be tried again.
+                    subject:
+                      description: A hash of the files and options for which the setting holds.
+                      type: string
+                    retry:
+                      description: A hash of the model's `enginefleet.dev/retry` annotation at the start. A change
+                        repeats a search that failed.
+                      type: string
+                  required:
+                  - name
+                  - state
+                  - limits
+                  - subject
+                  type: object
+                type: array
+                description: 'With `tuning` or `build.precision: auto`, the search on each GPU class.'
               capacity:
                 description: The load, capacity and cost of the pods that serve.
                 properties:
@@ -7091,6 +7388,403 @@ spec:
                       type: object
                     description: By name, what it takes to go back to the good ones of `status.releases`.
                     type: object
+                  calibrations:
+                    description: The recipes of the releases that are quantized, and of the last ones before them.
+                    items:
+                      description: A calibration that a node has reported.
+                      properties:
+                        calibration:
+                          description: The recipes.
+                          properties:
+                            key:
+                              description: A hash of the weights, the samples and `validation`.
+                              type: string
+                            recipes:
+                              additionalProperties:
+                                description: How to quantize a model to one precision.
+                                properties:
+                                  ranges:
+                                    description: For each layer with weights, in execution order, the range of its
+                                      input. A layer with 0 stays in FP16.
+                                    items:
+                                      type: number
+                                    maxItems: 1024
+                                    type: array
+                                  loss:
+                                    description: The loss with these ranges, on the CPU.
+                                    properties:
+                                      relativeError:
+                                        description: The largest relative L2 error of any output.
+                                        type: number
+                                      cosine:
+                                        type: number
+                                        description: The lowest of the outputs' mean cosines.
+                                      topClassAgreement:
+                                        type: number
+                                        description: The share of answers with the float model's top class. It is
+                                          absent if no output holds class scores.
+                                    required:
+                                    - relativeError
+                                    type: object
+                                  problem:
+                                    properties:
+                                      reason:
+                                        description: The cause, in one word. docs/reference/reasons.md lists the
+                                          reasons.
+                                        type: string
+                                      message:
+                                        description: What happened.
+                                        type: string
+                                      remedy:
+                                        description: What to do about it.
+                                        type: string
+                                      evidence:
+                                        description: The log lines that show the cause.
+                                        items:
+                                          type: string
+                                        type: array
+                                      stage:
+                                        enum:
+                                        - Fetch
+                                        - Check
+                                        - Build
+                                        - Verify
+                                        - Load
+                                        - Schedule
+                                        - Scale
+                                        - Access
+                                        type: string
+                                        description: The step that failed.
+                                      scope:
+                                        description: 'What is at fault: the model, the model on this GPU class,
+                                          one node, or one GPU.'
+                                        enum:
+                                        - Model
+                                        - Class
+                                        - Node
+                                        - GPU
+                                        type: string
+                                      transient:
+                                        description: Whether it is retried automatically.
+                                        type: boolean
+                                    required:
+                                    - reason
+                                    - message
+                                    type: object
+                                    description: Why the precision cannot be used.
+                                type: object
+                              description: The recipe for `int8`, for `fp8`, or for both.
+                              type: object
+                          required:
+                          - key
+                          - recipes
+                          type: object
+                        retry:
+                          description: A hash of the model's `enginefleet.dev/retry` annotation at the time.
+                          type: string
+                      required:
+                      - calibration
+                      type: object
+                    type: array
+                  earlierTuning:
+                    description: The results that `status.tuning` had for earlier specs, to which an edit may return.
+                    items:
+                      description: The search on one GPU class, and its stored result.
+                      properties:
+                        name:
+                          description: The GPU class.
+                          type: string
+                        state:
+                          enum:
+                          - Waiting
+                          - Searching
+                          - Found
+                          - Tuned
+                          - Unchanged
+                          - Failed
+                          type: string
+                          description: '`Waiting` or `Searching`, and then `Found` until the better setting has
+                            rolled out, and `Tuned` after that. It is `Unchanged` if the ordinary setting won, and
+                            `Failed` if the search or the rollout of its result did.'
+                        message:
+                          description: What it waits for, what was gained, or why nothing was.
+                          type: string
+                        node:
+                          type: string
+                          description: The node that runs the search, or ran it.
+                        progress:
+                          description: The trials.
+                          properties:
+                            trials:
+                              description: The trials in their order. The first is of the ordinary setting.
+                              items:
+                                description: One setting that was tried. It has no figures if it was refused before
+                                  it ran.
+                                properties:
+                                  setting:
+                                    description: What was tried.
+                                    properties:
+                                      precision:
+                                        enum:
+                                        - fp32
+                                        - fp16
+                                        - int8
+                                        - fp8
+                                        type: string
+                                        description: The engine's precision. It is absent for the graph as it is.
+                                      maxBatchSize:
+                                        description: The largest batch that Triton forms, or 0 for a model without
+                                          dynamic batching.
+                                        type: integer
+                                      instanceCount:
+                                        description: The number of model instances.
+                                        type: integer
+                                      maxQueueDelayMicroseconds:
+                                        description: How long a request may wait for others to fill its batch.
+                                        type: integer
+                                    required:
+                                    - maxBatchSize
+                                    - instanceCount
+                                    - maxQueueDelayMicroseconds
+                                    type: object
+                                  requestsPerSecond:
+                                    type: number
+                                    description: The most requests of one row that Triton answered each second within
+                                      the latency limit. It is 0 if even a lone request missed the limit.
+                                  p99Ms:
+                                    type: number
+                                    description: The time within which it answered 99% of them.
+                                  inFlight:
+                                    type: integer
+                                    description: How many requests it had at once.
+                                  loss:
+                                    description: How far its answers are from the float model's.
+                                    properties:
+                                      relativeError:
+                                        description: The largest relative L2 error of any output.
+                                        type: number
+                                      cosine:
+                                        type: number
+                                        description: The lowest of the outputs' mean cosines.
+                                      topClassAgreement:
+                                        type: number
+                                        description: The share of answers with the float model's top class. It is
+                                          absent if no output holds class scores.
+                                    required:
+                                    - relativeError
+                                    type: object
+                                  memoryMiB:
+                                    type: integer
+                                    description: The GPU memory that Triton needs for it.
+                                  verified:
+                                    description: Whether it passed verification with exactly this setting, as a
+                                      winner must.
+                                    type: boolean
+                                  refused:
+                                    description: Whether a failure rules it out, whatever its figures. `verdict`
+                                      then has the failure.
+                                    type: boolean
+                                  verdict:
+                                    description: Why it won or lost.
+                                    maxLength: 200
+                                    type: string
+                                required:
+                                - setting
+                                type: object
+                              maxItems: 40
+                              type: array
+                            seconds:
+                              description: How long it has run.
+                              type: number
+                          type: object
+                        result:
+                          description: How the search ended.
+                          properties:
+                            winner:
+                              description: The setting to use. It is absent if the ordinary one stays.
+                              properties:
+                                precision:
+                                  enum:
+                                  - fp32
+                                  - fp16
+                                  - int8
+                                  - fp8
+                                  type: string
+                                  description: The engine's precision. It is absent for the graph as it is.
+                                maxBatchSize:
+                                  description: The largest batch that Triton forms, or 0 for a model without dynamic
+                                    batching.
+                                  type: integer
+                                instanceCount:
+                                  description: The number of model instances.
+                                  type: integer
+                                maxQueueDelayMicroseconds:
+                                  description: How long a request may wait for others to fill its batch.
+                                  type: integer
+                                profiles:
+                                  description: The class's profiles with the larger batch. They are absent if the
+                                    batch is the ordinary one.
+                                  items:
+                                    additionalProperties:
+                                      properties:
+                                        min:
+                                          description: The smallest shape that the engine accepts, batch axis included.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        opt:
+                                          description: The usual shape, for which TensorRT tunes.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                        max:
+                                          description: The largest shape that the engine accepts.
+                                          items:
+                                            maximum: 2147483647
+                                            minimum: 0
+                                            type: integer
+                                          maxItems: 8
+                                          type: array
+                                      required:
+                                      - min
+                                      - opt
+                                      - max
+                                      type: object
+                                    maxProperties: 128
+                                    minProperties: 1
+                                    type: object
+                                  maxItems: 16
+                                  type: array
+                              required:
+                              - maxBatchSize
+                              - instanceCount
+                              - maxQueueDelayMicroseconds
+                              type: object
+                            failed:
+                              description: Whether the search could not be carried out.
+                              type: boolean
+                            message:
+                              description: What was gained, or why nothing was.
+                              type: string
+                          required:
+                          - message
+                          type: object
+                        setting:
+                          description: The setting that the target release has for this class. It is absent while
+                            that is the ordinary one.
+                          properties:
+                            precision:
+                              enum:
+                              - fp32
+                              - fp16
+                              - int8
+                              - fp8
+                              type: string
+                              description: The engine's precision. It is absent for the graph as it is.
+                            maxBatchSize:
+                              description: The largest batch that Triton forms, or 0 for a model without dynamic
+                                batching.
+                              type: integer
+                            instanceCount:
+                              description: The number of model instances.
+                              type: integer
+                            maxQueueDelayMicroseconds:
+                              description: How long a request may wait for others to fill its batch.
+                              type: integer
+                            profiles:
+                              description: The class's profiles with the larger batch. They are absent if the batch
+                                is the ordinary one.
+                              items:
+                                additionalProperties:
+                                  properties:
+                                    min:
+                                      description: The smallest shape that the engine accepts, batch axis included.
+                                      items:
+                                        maximum: 2147483647
+                                        minimum: 0
+                                        type: integer
+                                      maxItems: 8
+                                      type: array
+                                    opt:
+                                      description: The usual shape, for which TensorRT tunes.
+                                      items:
+                                        maximum: 2147483647
+                                        minimum: 0
+                                        type: integer
+                                      maxItems: 8
+                                      type: array
+                                    max:
+                                      description: The largest shape that the engine accepts.
+                                      items:
+                                        maximum: 2147483647
+                                        minimum: 0
+                                        type: integer
+                                      maxItems: 8
+                                      type: array
+                                  required:
+                                  - min
+                                  - opt
+                                  - max
+                                  type: object
+                                maxProperties: 128
+                                minProperties: 1
+                                type: object
+                              maxItems: 16
+                              type: array
+                          required:
+                          - maxBatchSize
+                          - instanceCount
+                          - maxQueueDelayMicroseconds
+                          type: object
+                        limits:
+                          description: What is searched. The search is repeated when this changes.
+                          properties:
+                            precision:
+                              description: Whether the precision is searched.
+                              type: boolean
+                            serving:
+                              description: Whether the largest batch, the instance count and the queue delay are
+                                searched.
+                              type: boolean
+                            maxLatencyMs:
+                              type: integer
+                              description: The time in which 99% of requests must be answered.
+                            memoryMiB:
+                              type: integer
+                              description: The most GPU memory that a setting may need, if that is less than the
+                                GPU has.
+                            timeoutSeconds:
+                              description: How long the search may run.
+                              type: integer
+                          type: object
+                        endedAt:
+                          format: date-time
+                          type: string
+                          description: When the search ended.
+                        postponedAt:
+                          format: date-time
+                          type: string
+                          description: When the rollout of its result was called off, if it is to be tried again.
+                        subject:
+                          description: A hash of the files and options for which the setting holds.
+                          type: string
+                        retry:
+                          description: A hash of the model's `enginefleet.dev/retry` annotation at the start. A
+                            change repeats a search that failed.
+                          type: string
+                      required:
+                      - name
+                      - state
+                      - limits
+                      - subject
+                      type: object
+                    type: array
                   failedFetch:
                     description: A download that is not tried again until something changes.
                     properties:

@@ -136,6 +136,12 @@ class ModelSpec(PodSettings, SourceSpec):
     def runtimes(self) -> list[str]:
         return list(dict.fromkeys([self.runtime, *(self.fallback_runtimes or [])]))
 
+    @property
+    def is_searched(self) -> bool:
+        """Whether the spec asks for a search on any GPU class."""
+        precisions = [self.build.precision, *(override.precision for override in self.class_overrides)]
+        return bool(self.tuning and self.tuning.enabled) or "auto" in precisions
+
     def search_limits(self, gpu_class: str) -> SearchLimits | None:
         """Returns what is searched on this GPU class, or None if nothing is."""
         tuning = self.tuning or Tuning(enabled=False)

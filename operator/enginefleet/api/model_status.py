@@ -6,6 +6,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import Any, Literal, Self
 
+from enginefleet.api.calibration import Calibration
 from enginefleet.api.capacity import CapacityStatus, ScalingRecord
 from enginefleet.api.difference import CanaryDifference
 from enginefleet.api.interface import Interface, Measurements
@@ -17,6 +18,7 @@ from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Schema
 from enginefleet.api.shared_gpus import SharedGpuStatus
 from enginefleet.api.source.fetch import FetchProgress, PinnedSource
+from enginefleet.api.spec.accelerators import GpuFilter
 from enginefleet.api.spec.access import AccessStatus
 from enginefleet.api.spec.autoscaling import Autoscaling
 from enginefleet.api.spec.pod import Platform, PodSettings
@@ -24,6 +26,7 @@ from enginefleet.api.spec.rollout import PlacementOptions, Rollout
 from enginefleet.api.spec.router import RouterOptions
 from enginefleet.api.spec.sharing import Sharing
 from enginefleet.api.spec.tracing import Tracing
+from enginefleet.api.tuning import ClassTuning
 
 MAX_LOSSES = 16
 
@@ -182,6 +185,12 @@ class Release(Schema):
         return copy
 
     @property
+    def tuning_subject(self) -> str:
+        """A hash of what a search's result depends on. Pod settings and the choice of GPUs leave it valid."""
+        ordinary = self.revision.untuned.replace(gpus=GpuFilter())
+        return fingerprint([part.without_defaults() for part in (ordinary, *self.fallback_runtimes)])
+
+    @property
     def gpu_resource(self) -> str:
         return self.revision.gpus.resource_name or DEFAULT_GPU_RESOURCE
 
@@ -273,6 +282,15 @@ class Move(Schema):
     """How the move ended. It is absent while the new pod starts."""
 
 
+class StoredCalibration(Schema):
+    """A calibration that a node has reported."""
+
+    calibration: Calibration
+    """The recipes."""
+    retry: str = ""
+    """A hash of the model's `enginefleet.dev/retry` annotation at the time."""
+
+
 class LiveSettings(Schema):
     """The fields of a spec that act at once, with no new release."""
 
@@ -311,6 +329,10 @@ class History(Schema):
     """By revision, the pins that `status.source` has replaced, to which an edit may return."""
     release_specs: dict[str, ReleaseSpec] = {}
     """By name, what it takes to go back to the good ones of `status.releases`."""
+    calibrations: list[StoredCalibration] = []
+    """The recipes of the releases that are quantized, and of the last ones before them."""
+    earlier_tuning: list[ClassTuning] = []
+    """The results that `status.tuning` had for earlier specs, to which an edit may return."""
     failed_fetch: FailedAttempt | None = None
     """A download that is not tried again until something changes."""
     failed_rollout: FailedAttempt | None = None
@@ -504,6 +526,8 @@ class ModelStatus(Schema):
     """The token that `enginefleet logs` presents. It opens this model's build logs, and nothing else."""
     gpu_classes: list[ClassStatus] = []
     """The target revision on each GPU class."""
+    tuning: list[ClassTuning] | None = None
+    """With `tuning` or `build.precision: auto`, the search on each GPU class."""
     capacity: CapacityStatus | None = None
     """The load, capacity and cost of the pods that serve."""
     shared_gpus: list[SharedGpuStatus] | None = None

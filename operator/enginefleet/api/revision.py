@@ -99,6 +99,11 @@ class Revision(Schema):
         others = {name: other for name, other in self.tuned.items() if name != gpu_class}
         return self.replace(tuned=others | ({gpu_class: setting} if setting else {}))
 
+    @property
+    def untuned(self) -> "Revision":
+        """The revision without its name and its tuned settings, for comparison."""
+        return self.replace(name="", tuned={})
+
     def _overridden(self, gpu_class: str) -> "Revision":
         if not (override := self.override_for(gpu_class)):
             return self

@@ -1,5 +1,6 @@
 """The search for a GPU class's fastest setting: what it may change, what it has tried, and what it found."""
 
+from datetime import datetime
 from enum import StrEnum
 
 from pydantic import Field
@@ -107,6 +108,9 @@ class SearchResult(Schema):
     message: str
     """What was gained, or why nothing was."""
 
+    def __str__(self) -> str:
+        return self.message.rstrip(".")
+
 
 class SearchOrder(Schema):
     """Tells a node to search for one GPU class's setting, whenever it has an idle GPU."""
@@ -163,7 +167,22 @@ class ClassTuning(Schema):
     """How the search ended."""
     setting: TunedSetting | None = None
     """The setting that the target release has for this class. It is absent while that is the ordinary one."""
+    limits: SearchLimits
+    """What is searched. The search is repeated when this changes."""
+    ended_at: datetime | None = None
+    """When the search ended."""
+    postponed_at: datetime | None = None
+    """When the rollout of its result was called off, if it is to be tried again."""
     subject: str
     """A hash of the files and options for which the setting holds."""
-    search: str
-    """A hash of those and of the search's limits. The search is repeated only when it changes."""
+    retry: str = ""
+    """A hash of the model's `enginefleet.dev/retry` annotation at the start. A change repeats a search that failed."""
+
+    @property
+    def is_unused(self) -> bool:
+        """Whether the search has chosen another setting than the target has."""
+        return self.result is not None and not self.result.failed and self.result.winner != self.setting
+
+    @property
+    def is_settled(self) -> bool:
+        return self.state in (TuningState.TUNED, TuningState.UNCHANGED, TuningState.FAILED)

@@ -94,7 +94,9 @@ class Onnx:
 
     def pod_requests(self, revision: Revision, source_bytes: int) -> HostResources:
         options = [revision.triton, *(override.triton_options(revision.triton) for override in revision.overrides)]
-        instances = max(triton.instance_count for triton in options)
+        instances = max(
+            [*(triton.instance_count for triton in options), *(s.instance_count for s in revision.tuned.values())]
+        )
         # An engine passes through the host's memory as it loads.
         return HostResources(100 + 100 * instances, (1 << 30) + source_bytes)
 

@@ -9,12 +9,14 @@ import click
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.names import MODEL_LABEL, ROLE_LABEL
 from enginefleet.api.phases import is_asleep
+from enginefleet.api.spec.build import QUANTIZED
 from enginefleet.cli.cluster import read_model, with_cluster
 from enginefleet.cli.explain.nodes import Explanation, explain_node, release_for, wanted_releases
 from enginefleet.cli.explain.report import ModelReport, ReportEntry, print_report
 from enginefleet.cli.explain.tenant_view import explain_classes, explain_own_nodes
 from enginefleet.cli.model_summary import notes_of, repository_rows, warnings_of
 from enginefleet.cli.output import echo_json, output_option
+from enginefleet.cli.tuning_table import tuning_line
 from enginefleet.cli.validation.server.settings import installed_settings
 from enginefleet.controller.decide.rollout.suspension import settings_in_force
 from enginefleet.controller.views import GpuNodeView, Node, Pod, Role
@@ -22,6 +24,7 @@ from enginefleet.kube.client import ApiError, Kube
 from enginefleet.kube.kinds import GPU_NODE, NODE, POD
 
 _NO_POD_THERE = "has no pod of this model. Only someone who may read nodes can see why"
+_NOT_TUNED = "It may run faster with `build.precision: auto` and `tuning.enabled`: see docs/tuning.md"
 _OUTDATED = (
     "An earlier release of enginefleet made the engines that serve. They are replaced by ones that have passed today's "
     "accuracy check, as soon as nothing blocks the rollout."
@@ -76,6 +79,14 @@ def _explain_nodes(
     return {name: explained(name) for name in of_interest}
 
 
+def _tuning_notes(model: InferenceModel) -> list[str]:
+    spec = model.spec
+    has_chosen = spec.is_searched or spec.tuning or spec.build.precision in QUANTIZED
+    if spec.model_format.name == "onnx" and not has_chosen:
+        return [_NOT_TUNED]
+    return [tuning_line(record) for record in model.status.tuning or []]
+
+
 def build_report(
     model: InferenceModel, pods: Sequence[Pod], all_nodes: Mapping[str, Explanation] | None, only_node: str | None
 ) -> ModelReport:
@@ -109,7 +120,7 @@ def build_report(
         state=status.state,
         message=ready.message if ready else "not yet seen by the operator. Is it running?",
         warnings=warnings_of(model),
-        notes=notes_of(model),
+        notes=notes_of(model) + _tuning_notes(model),
         problems=[failure] if failure and failure.reason not in reported else [],
         rebuild_would_change=[_OUTDATED] if revision and revision.is_outdated else [],
         models=repository_rows(status),

@@ -74,7 +74,8 @@ def choose_release(model: InferenceModel, name: str | None) -> tuple[ReleaseReco
         advice = f"Apply its manifest, with `digest: {record.digest}`"
         raise click.ClickException(f"the spec of release {record.name} {why}. {advice}")
     if is_asked_for(model, record, kept):
-        raise click.ClickException(f"the spec of {model.name} already asks for release {record.name}")
+        advice = ". To leave the tuned settings, turn off `tuning` and `precision: auto`" * model.spec.is_searched
+        raise click.ClickException(f"the spec of {model.name} already asks for release {record.name}{advice}")
     return record, kept
 
 

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import click
 from rich.console import Group, RenderableType
@@ -20,6 +21,7 @@ from enginefleet.cli.cluster import read_model, with_cluster
 from enginefleet.cli.model_summary import notes_of, repository_rows, warnings_of
 from enginefleet.cli.output import echo_json, listed, output_option, table_console
 from enginefleet.cli.shared_gpu_table import shared_gpu_table
+from enginefleet.cli.tuning_table import render_tuning
 from enginefleet.kube.client import Kube
 from enginefleet.kube.kinds import INFERENCE_MODEL
 
@@ -39,9 +41,12 @@ _BUSY_MARK = "*"
 @click.argument("name", metavar="[MODEL]", required=False)
 @click.option("--watch", "-w", is_flag=True, help="Keep showing changes until Ctrl-C.")
 @click.option("--all-namespaces", "-A", is_flag=True, help="Show the models of all namespaces.")
+@click.option("--tuning", "with_trials", is_flag=True, help="Also show each GPU class's trials.")
 @output_option
 @with_cluster
-def status(kube: Kube, namespace: str, name: str | None, watch: bool, all_namespaces: bool, as_json: bool) -> None:
+def status(
+    kube: Kube, namespace: str, name: str | None, watch: bool, all_namespaces: bool, with_trials: bool, as_json: bool
+) -> None:
     """Show each model's state, and its engine, load and cost for each GPU class."""
 
     def read() -> list[InferenceModel]:
@@ -53,7 +58,7 @@ def status(kube: Kube, namespace: str, name: str | None, watch: bool, all_namesp
     if as_json:
         _show_json(read, watch)
     else:
-        _show_tables(read, watch)
+        _show_tables(read, partial(render, with_trials=with_trials), watch)
 
 
 def _show_json(read: Callable[[], list[InferenceModel]], watch: bool) -> None:
@@ -72,7 +77,9 @@ def _as_json(model: InferenceModel) -> Json:
     return {"namespace": model.namespace, "name": model.name, "generation": model.metadata.generation, **fields}
 
 
-def _show_tables(read: Callable[[], list[InferenceModel]], watch: bool) -> None:
+def _show_tables(
+    read: Callable[[], list[InferenceModel]], render: Callable[[Sequence[InferenceModel]], RenderableType], watch: bool
+) -> None:
     console = table_console()
     shown = read()
     if not (watch and console.is_terminal):
@@ -88,8 +95,8 @@ def _show_tables(read: Callable[[], list[InferenceModel]], watch: bool) -> None:
                 time.sleep(1)
 
 
-def render(models: Sequence[InferenceModel]) -> RenderableType:
-    parts = [part for model in models for part in ("", *_render_model(model))]
+def render(models: Sequence[InferenceModel], *, with_trials: bool = False) -> RenderableType:
+    parts = [part for model in models for part in ("", *_render_model(model), *_render_tuning(model, with_trials))]
     return Group(*parts[1:]) if parts else "No models found."
 
 
@@ -133,6 +140,13 @@ def _render_model(model: InferenceModel) -> list[RenderableType]:
     if failure := model.status.last_failure_info:
         parts.append(Text(f"{failure.reason}: see `enginefleet explain {model.name} -n {model.namespace}`", "yellow"))
     return parts
+
+
+def _render_tuning(model: InferenceModel, with_trials: bool) -> Iterator[RenderableType]:
+    yield from render_tuning(model.status.tuning or [], with_trials=with_trials)
+    if with_trials and not model.status.tuning:
+        is_asked = model.spec.is_searched
+        yield Text("No GPU class has a search yet." if is_asked else "It has neither `tuning` nor `precision: auto`.")
 
 
 def _verification_notes(classes: Sequence[ClassStatus]) -> Iterator[str]:

@@ -281,7 +281,8 @@ def _is_progress_report(old: object, new: object) -> bool:
     """Whether a model changed only in parts of its status that hold no decision for the next plan to act on."""
 
     def essence(model: InferenceModel) -> object:
-        return model.metadata.replace(resource_version=""), model.status.history, model.status.source
+        tuned = [record.setting for record in model.status.tuning or []]
+        return model.metadata.replace(resource_version=""), model.status.history, model.status.source, tuned
 
     return isinstance(old, InferenceModel) and isinstance(new, InferenceModel) and essence(old) == essence(new)
 

@@ -71,6 +71,7 @@ class PlanRecord:
         is_spreading = any(placement.working_nodes for placement in (*placements, *plan.standby))
         is_healthy = status.state in (ModelState.READY, ModelState.SLEEPING)
         is_rolling_out = phase_of(status.history).is_rolling_out
+        is_tuning = not all(record.is_settled for record in status.tuning or [])
         return cls(
             model=plan.model,
             status=status,
@@ -84,7 +85,7 @@ class PlanRecord:
             everywhere=any(placement.is_everywhere for placement in placements),
             wants_nodes=frozenset[PoolKey]().union(*(placement.short_of for placement in placements)),
             wants_gpus=bool(status.placeholders) or any(placement.wants_gpus for placement in placements),
-            is_at_rest=is_healthy and not (is_rolling_out or is_spreading or plan.traffic.unlabelled),
+            is_at_rest=is_healthy and not (is_rolling_out or is_spreading or is_tuning or plan.traffic.unlabelled),
             sleeper=plan.sleeper,
         )
 

@@ -40,6 +40,7 @@ from enginefleet.controller.decide.status.decisions import Decisions
 from enginefleet.controller.decide.status.summary import summarise
 from enginefleet.controller.decide.traffic.plan import TrafficPlan, is_unrouted, plan_traffic
 from enginefleet.controller.decide.traffic.routers import Routers, is_about_routers
+from enginefleet.controller.decide.tuning.plan import plan_tuning
 from enginefleet.controller.lookups import Lookup
 from enginefleet.controller.manifests.common import Desired
 from enginefleet.controller.snapshot import ModelSnapshot, NodeRequirements, Sleeper
@@ -114,9 +115,10 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
     history = history.replace(scaling=scaling.record)
     workload = replace(workload, wanted_replicas=wanted_replicas(model, history))
 
-    # Move the rollout on, and route the requests.
+    # Move the rollout and the tuning on, and route the requests.
     rollout = plan_rollout(history, target, by_release, routers, workload, snapshot)
-    history = rollout.history
+    tuning = plan_tuning(rollout, by_release, workload)
+    rollout = replace(rollout, history=(history := tuning.history))
     room = room_from_idle_models(history, rollout.deployed, workload, snapshot)
     pod_plan = replace(rollout.pod_plan, nominations=rollout.pod_plan.nominations or room.nominations)
     spread = spread_pods(pod_plan.replicas, history, by_release, scaling, workload)
@@ -154,6 +156,7 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         policies,
         steering,
         routers,
+        tuning.records,
     )
     status, failures = summarise(decisions)
     sleeper = as_sleeper(history, routers, workload)
@@ -167,7 +170,14 @@ def plan_model(snapshot: ModelSnapshot) -> ModelPlan:
         placements=placements,
         standby=standby.placements,
         requirements=node_requirements(
-            placements, standby.placements, source, steering.shares, rollout.comparison, workload, snapshot.tokens
+            placements,
+            standby.placements,
+            source,
+            steering.shares,
+            rollout.comparison,
+            tuning.orders,
+            workload,
+            snapshot.tokens,
         ),
         revisions=frozenset([*(part.release.revision.name for part in placements), *standby.revisions]),
         objects=objects,

@@ -143,7 +143,15 @@ def _is_done(job: Assignment, gpu_node: GpuNodeView) -> bool:
 
 def _without_peers(spec: GpuNodeSpec) -> object:
     jobs = [
-        (job.revision.name, job.token, job.recheck, job.comparison, [e.gpu_class for e in job.engines])
+        (
+            job.revision.name,
+            job.token,
+            job.recheck,
+            job.comparison,
+            job.calibrate,
+            job.searches,
+            [e.gpu_class for e in job.engines],
+        )
         for job in spec.revisions
     ]
     return spec.protocol_version, spec.retain, spec.time_sliced, spec.admitted, jobs

@@ -7,19 +7,23 @@ import pytest
 from click.testing import CliRunner
 from rich.console import Console
 
+from enginefleet.api.calibration import Loss
 from enginefleet.api.capacity import CapacityStatus, ClassUsage, ScalingStep
 from enginefleet.api.interface import Speed
+from enginefleet.api.model import ModelFormat
 from enginefleet.api.model_status import ModelStatus
 from enginefleet.api.spec.autoscaling import Autoscaling
+from enginefleet.api.spec.tuning import Tuning
+from enginefleet.api.tuning import ClassTuning, SearchLimits, SearchProgress, Setting, Trial
 from enginefleet.cli.commands.explain import build_report
 from enginefleet.cli.commands.status import render, status
 from tests.unit.controller.world import A100, L4, PERMANENT, TOO_OLD, World, gpu, serving
 
 
-def lines(*models, width=160):
+def lines(*models, width=160, **options):
     console = Console(width=width, color_system=None)
     with console.capture() as capture:
-        console.print(render(models))
+        console.print(render(models, **options))
     return [" ".join(line.split()) for line in capture.get().splitlines()]
 
 
@@ -204,3 +208,40 @@ def test_before_there_is_anything_to_show():
     model = World().model
     assert lines() == ["No models found."]
     assert lines(model.replace(status=type(model.status)())) == ["team/m Pending the operator has not seen it yet"]
+
+
+def test_the_trials_of_each_class_are_shown_on_request():
+    ordinary = Setting(max_batch_size=8, instance_count=1, max_queue_delay_microseconds=0)
+    faster = ordinary.replace(precision="int8", instance_count=2, max_queue_delay_microseconds=500)
+    loss = Loss(relative_error=0.02, cosine=0.99951, top_class_agreement=0.985)
+    trials = [
+        Trial(setting=faster, requests_per_second=1234.5, p99_ms=9.87, loss=loss, memory_mib=900, verdict="won"),
+        Trial(setting=ordinary.replace(precision="fp8"), verdict="output '[red]' is wrong"),
+    ]
+    record = ClassTuning(
+        name="l4-sm89",
+        state="Tuned",
+        message="twice as fast",
+        progress=SearchProgress(trials=trials),
+        limits=SearchLimits(),
+        subject="s",
+    )
+    model = World({"l": [L4]}).model
+    model = model.replace(status=model.status.replace(tuning=[record]))
+    assert lines(model)[-1] == "Tuning of l4-sm89: Tuned: twice as fast"
+    assert lines(model, with_trials=True)[-3:] == [
+        "SETTING SPEED P99 ERROR MEMORY VERDICT",
+        "int8, batch 8, 2 instances, delay 0.5 ms 1234 req/s 9.87 ms"
+        " 2.0e-02, cosine 0.9995, top class 98.5% 900 MiB won",
+        "fp8, batch 8, 1 instance output '[red]' is wrong",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_hinted"),
+    [({}, True), ({"tuning": Tuning()}, False), ({"model_format": ModelFormat(name="triton")}, False)],
+)
+def test_explain_points_an_untuned_onnx_model_to_tuning(changes, is_hinted):
+    model = World({"l": [L4]}).model
+    notes = build_report(model.replace(spec=model.spec.replace(**changes)), [], {}, None).notes
+    assert sum("precision: auto" in note for note in notes) == is_hinted

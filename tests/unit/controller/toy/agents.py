@@ -10,6 +10,7 @@ from enginefleet.controller.manifests.source_pod import TOKEN_HASH_ANNOTATION
 from enginefleet.diagnosis import Reason
 from enginefleet.kube import kinds
 from tests.unit.controller.toy.kubernetes import asks
+from tests.unit.controller.toy.tuning import Tuning
 
 BUILD_SECONDS, COMPARE_SECONDS, BUILD_MIB = 2, 2, 1100
 WRONG_ANSWERS = Problem.of(Reason.ACCURACY_LOSS, "the error is 0.5", Stage.VERIFY, Scope.CLASS).to_json()
@@ -43,7 +44,9 @@ def _has_work(gpu_node):
     engines = (engine for report in gpu_node["status"]["runtimes"].values() for engine in report.get("engines", []))
     jobs = gpu_node.get("spec", {}).get("revisions", [])
     is_building = any(engine["state"] not in ("Ready", "Failed") for engine in engines)
-    return is_building or any(job.get("sources") or job.get("comparison") for job in jobs)
+    return is_building or any(
+        job.get(key) for key in ("sources", "comparison", "calibrate", "searches") for job in jobs
+    )
 
 
 class Agents:
@@ -56,6 +59,7 @@ class Agents:
         """By GPU class, how long a request of the verified shape takes. Other classes report no speed."""
         self.difference, self.compared = {"relativeError": 0.001}, []
         """What a comparison finds, or None if it never ends. `compared` has the node of each that was started."""
+        self.tuning = Tuning(api)
         self._finished, self._comparing_since = {}, {}
 
     def step(self):
@@ -70,7 +74,9 @@ class Agents:
             reports = dict(gpu_node["status"]["runtimes"])
             for runtime, report in reports.items():
                 if self.api.get(kinds.POD, "system", agent_name(name, runtime)):
-                    report = self._next(name, runtime, report, gpu_node["spec"]) if "spec" in gpu_node else report
+                    if spec := gpu_node.get("spec"):
+                        report = self._next(name, runtime, report, spec)
+                        report |= self.tuning.reports(name, runtime, report, spec, len(report["gpus"]) > used)
                     free = (
                         {}
                         if name in self._gpus.dra_nodes
@@ -108,6 +114,8 @@ class Agents:
                 )
                 if engine["state"] == "Ready" and (seconds := self.pass_seconds.get(order["gpuClass"])):
                     engine = engine | {"speed": {"requestsPerSecond": 1 / seconds, "basis": "Steady"}}
+                if engine["state"] == "Ready" and (speed := self.tuning.speed_of(job, order["gpuClass"])):
+                    engine = engine | {"speed": speed}
                 if engine["state"] == "Ready" and (mib := self._memory_of(name)):
                     engine = engine | {"memoryMiB": mib}
                 engines.append(engine)
@@ -162,6 +170,8 @@ class Agents:
                 return before
             if "maxRelativeError" in job["revision"].get("validation", {}):
                 return engine | {"state": "Failed", "problem": WRONG_ANSWERS}
+            if problem := self.tuning.problem_of(job, order["gpuClass"]):
+                return engine | {"state": "Failed", "problem": problem}
             return engine | {"state": "Ready", "digest": "e" * 64}
         if not before and engine["revision"] in report.get("interfaces", {}):
             return engine | {"state": "Ready", "digest": "e" * 64}
@@ -169,6 +179,9 @@ class Agents:
             waiting = {"state": "Waiting", "reason": "WaitingForGpuMemory", "message": "it does not fit"}
             return before if before.get("reason") == waiting["reason"] else engine | waiting
         before = {} if before.get("reason") == "WaitingForGpuMemory" else before
+        if order.get("compile") and self.tuning.lacks_recipe(job, order["gpuClass"]):
+            waiting = {"state": "Waiting", "reason": "WaitingForCalibration", "message": "a node calibrates the model"}
+            return before if before.get("reason") == waiting["reason"] else engine | waiting
         if has_source and (order.get("compile") or any(map(self.opens, order.get("peers", [])))):
             self.compiled += [node] * order.get("compile", False)
             return engine | {"state": "Building"}

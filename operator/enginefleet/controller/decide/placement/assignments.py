@@ -15,7 +15,9 @@ from enginefleet.api.revision import Revision
 from enginefleet.api.source.fetch import PinnedSource
 from enginefleet.api.tokens import Tokens, legacy_token, owner_of, token_hash
 from enginefleet.api.waits import WaitReason
+from enginefleet.controller.decide.placement.calibration import calibration_for, is_quantized
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, NodeEngine, is_local
+from enginefleet.controller.decide.placement.orders import NodeOrders
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.views.interning import compact, parse_shared
 
@@ -35,6 +37,8 @@ class AssignmentInputs:
     urgent: bool
     recheck: Mapping[str, str]
     """By node, a value whose change makes the agent check its plans again."""
+    orders: Mapping[tuple[str, str], NodeOrders]
+    """The calibration and the searches, by node and revision."""
 
 
 def assign(
@@ -92,13 +96,18 @@ def assign(
         for supplier in found.values()
         if not any(supplier.name in other.nodes for other in others)
     }
+    calibration = calibration_for(revision, model.status.history, model)
     settled: dict[tuple[str, ...], Assignment] = {}
     assignments = {}
     for name, eligible in placement.nodes.items():
         if not (own := [orders[name, engine.gpu_class] for engine in eligible.wanted]):
             continue
         lacking, recheck = [key for key in digests if key not in eligible.agent.sources], inputs.recheck.get(name, "")
-        has_work = any(order.compile or order.peers for order in own)
+        building, extra = (
+            [order for order in own if order.compile or order.peers],
+            inputs.orders.get((name, revision.name)),
+        )
+        has_work = bool(building or extra)
         if not (has_work or recheck) and all(engine.is_ready for engine in eligible.wanted):
             classes = tuple(order.gpu_class for order in own)
             assignments[name] = settled[classes] = settled.get(classes) or template.replace(engines=own)
@@ -116,6 +125,10 @@ def assign(
                 urgent=inputs.urgent and not all(engine.is_ready for engine in eligible.wanted),
                 recheck=recheck,
             )
+            if extra:
+                assignment = assignment.replace(calibrate=extra.calibrate, searches=list(extra.searches))
+            if calibration and (extra or any(is_quantized(revision, order.gpu_class) for order in building)):
+                assignment = assignment.replace(calibration=calibration)
             assignments[name] = compact(assignment)
     return assignments
 
@@ -209,7 +222,9 @@ def _order_class(
         for node, peers in _match_peers(placement, copiers, offers).items():
             orders[node] = compact(EngineOrder(gpu_class=gpu_class, peers=peers))
     else:
-        builder = _elect_builder(placement, unready, model.namespace, _with_plans(placement, placements, gpu_class))
+        searchers = {record.node for record in model.status.tuning or [] if record.name == gpu_class and record.setting}
+        with_plans = _with_plans(placement, placements, gpu_class).union(filter(None, searchers))
+        builder = _elect_builder(placement, unready, model.namespace, with_plans)
         orders[builder.node] = EngineOrder(gpu_class=gpu_class, compile=True)
     return orders
 

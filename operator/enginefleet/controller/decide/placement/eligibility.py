@@ -80,6 +80,13 @@ class EligibleNode:
         """The engines that the node should hold, which are those that are not skipped."""
         return [engine for engine in self.engines if not engine.skipped]
 
+    def has_idle_gpu(self, gpu_class: str) -> bool:
+        """Whether a GPU of this class seems to have no pod. Only the agent can be sure."""
+        gpus = [gpu for engine in self.wanted if engine.gpu_class == gpu_class for gpu in engine.gpus]
+        unshared = sum(not ((use := self.agent.gpu_use.get(gpu.uuid)) and use.pods) for gpu in gpus)
+        taken = 0 if self.agent.gpu_use else [*self.agent.pod_classes.values()].count(gpu_class)
+        return bool(self.free_slots) and unshared > taken
+
     @property
     def is_faulty(self) -> bool:
         """Whether a fault of the node itself keeps it from building engines."""

@@ -8,6 +8,7 @@ from enginefleet.api.tokens import Tokens
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.assignments import AssignmentInputs, assign, with_comparison
 from enginefleet.controller.decide.placement.comparison import PendingComparison
+from enginefleet.controller.decide.placement.orders import NodeOrders
 from enginefleet.controller.decide.placement.state import Placement
 from enginefleet.controller.decide.source.state import SourceState
 from enginefleet.controller.decide.source.tokens import for_earlier_agent
@@ -22,6 +23,7 @@ def node_requirements(
     source: SourceState,
     shares: Mapping[str, Sequence[Share]],
     comparison: PendingComparison | None,
+    orders: Mapping[tuple[str, str], NodeOrders],
     workload: Workload,
     tokens: Tokens,
 ) -> dict[str, NodeRequirements]:
@@ -33,6 +35,7 @@ def node_requirements(
         source_pod=source.offers,
         urgent=len(workload.available) < workload.replicas,
         recheck={pod.node: pod.metadata.uid for pod in workload.placed if pod.complaints},
+        orders=orders,
     )
     everything = [*placements, *standby]
     assignments: dict[str, dict[str, Assignment]] = {name: {} for placement in everything for name in placement.nodes}

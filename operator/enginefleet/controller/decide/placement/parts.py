@@ -20,8 +20,12 @@ _MOVE_TO_ANY_FREE_AFTER = timedelta(seconds=30)
 
 
 def place_parts(release: Release, snapshot: ModelSnapshot, history: History, workload: Workload) -> Placement:
+    unsettled = (record for record in snapshot.model.status.tuning or [] if not record.is_settled)
+    searches = [record for record in unsettled if record.subject == release.tuning_subject]
     parts = [
-        without_outvoted(place(part, snapshot, history, workload), {pod.node for pod in workload.of(part).running})
+        without_outvoted(
+            place(part, snapshot, history, workload, searches), {pod.node for pod in workload.of(part).running}
+        )
         for part in release.parts
     ]
     return JointPlacement.of(release, parts) if release.fallback_runtimes else parts[0]

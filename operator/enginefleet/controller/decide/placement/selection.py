@@ -12,6 +12,7 @@ from enginefleet.api.model_status import History, Release
 from enginefleet.api.names import GPU_PRICE_LABEL
 from enginefleet.api.phases import SleepPhase, phase_of, sleep_phase_of
 from enginefleet.api.spec.rollout import PlacementOptions
+from enginefleet.api.tuning import ClassTuning
 from enginefleet.controller.decide.common.pod_problems import is_unschedulable
 from enginefleet.controller.decide.common.prices import Prices
 from enginefleet.controller.decide.common.workload import Workload
@@ -29,7 +30,10 @@ _EMPTY_NODES_CONSIDERED, _IDLE_MODELS_CONSIDERED = 4, 2
 _WIDEN_EVERY = timedelta(seconds=15)
 
 
-def place(release: Release, snapshot: ModelSnapshot, history: History, workload: Workload) -> Placement:
+def place(
+    release: Release, snapshot: ModelSnapshot, history: History, workload: Workload, searches: Sequence[ClassTuning]
+) -> Placement:
+    """Chooses the nodes. `searches` are those of the release that have not ended, or have a result to roll out."""
     options, chooser = snapshot.model.spec.placement or PlacementOptions(), _NodeChooser(release, snapshot, workload)
     if release.revision.is_outdated:
         name = release.revision.name
@@ -60,6 +64,7 @@ def place(release: Release, snapshot: ModelSnapshot, history: History, workload:
         idle = snapshot.idle_models[:_IDLE_MODELS_CONSIDERED]
         chooser.take(chooser.eligible(pod.node for model in idle for pod in model.pods[:1]))
     wants_better = _take_better_gpus(chooser, release, workload)
+    wants_idle = _take_searchers(chooser, searches)
     stuck = 0 if history.is_handing_over else _extra_nodes(workload.of(release))
     # While pods move, a node that has just lost its pod is about to get another.
     is_moving = phase_of(history).is_rolling_out or workload.pending or len(workload.live) < workload.wanted_replicas
@@ -75,7 +80,7 @@ def place(release: Release, snapshot: ModelSnapshot, history: History, workload:
         release,
         chooser.by_name(),
         short_of=short_of,
-        wants_gpus=lacks_room or bool(stuck) or wants_better,
+        wants_gpus=lacks_room or bool(stuck) or wants_better or wants_idle,
         replacement=replacement,
     )
 
@@ -106,6 +111,13 @@ def _take_better_gpus(chooser: "_NodeChooser", release: Release, workload: Workl
         if not any(node.free_slots and _has_class(node, key) for node in chooser.promising):
             chooser.take(islice(chooser.candidates([key], only_free=True), 1))
     return bool(better)
+
+
+def _take_searchers(chooser: "_NodeChooser", unsettled: Sequence[ClassTuning]) -> bool:
+    """Takes a node with an idle GPU for each search, or for its result's rollout. Returns whether one lacks it."""
+    chooser.take(chooser.eligible(record.node for record in unsettled if record.node))
+    found = [chooser.take_idle(record.name) for record in unsettled]
+    return not all(found)
 
 
 def _better_classes(release: Release, nodes: Sequence[EligibleNode]) -> list[str]:
@@ -223,6 +235,13 @@ class _NodeChooser:
         free = chain(holding, self._fleet.pools[key].walk(self._seed, only_free=True))
         cheaper = sorted((name for name in free if name in self._fleet.nodes and price(name) < to_beat), key=price)
         self.take(islice((node for node in self.eligible(cheaper) if node.is_promising and node.free_slots), 1))
+
+    def take_idle(self, gpu_class: str) -> bool:
+        """Takes a node with an idle GPU of this class, unless one is taken. Returns whether there is one."""
+        others = self.candidates([key for key in self.pools if key[1] == gpu_class], only_free=True)
+        nodes = chain(self.promising, islice(others, _MAX_EXTRA_NODES))
+        self.take(found := list(islice((node for node in nodes if node.has_idle_gpu(gpu_class)), 1)))
+        return bool(found)
 
     def make_room(self, pods: int) -> bool:
         """Takes nodes, of the preferred classes first, until they have GPUs for these pods. Returns whether they do."""

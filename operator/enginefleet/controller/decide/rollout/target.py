@@ -9,6 +9,7 @@ from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.revision import CONVERTER_VERSION, Revision
 from enginefleet.api.source.fetch import ModelDescription, PinnedSource
 from enginefleet.api.spec.pod import Platform
+from enginefleet.controller.decide.rollout.tuned_settings import with_tuned_settings
 from enginefleet.controller.manifests.serving import TEMPLATE_VERSION
 from enginefleet.controller.settings import Settings
 from enginefleet.diagnosis import Failure, Reason
@@ -94,7 +95,7 @@ def release_of(model: InferenceModel, history: History, source: PinnedSource, se
     """Builds the release for the model's spec and this source, without checking that they fit each other."""
     spec = model.spec
     runtime_class = spec.runtime_class_name or settings.serving.runtime_class_name or None
-    return Release(
+    ordinary = Release(
         template=TEMPLATE_VERSION,
         revision=_revision(model, history, source, settings),
         pod=spec.pod_settings().replace(runtime_class_name=runtime_class),
@@ -111,3 +112,4 @@ def release_of(model: InferenceModel, history: History, source: PinnedSource, se
         restarted_at=history.restarted_at,
         fallback_runtimes=[NamedRuntime(name=name, runtime=settings.runtimes[name]) for name in spec.runtimes[1:]],
     )
+    return with_tuned_settings(ordinary, model)

@@ -7,6 +7,7 @@ from enginefleet.api.model_status import FailedAttempt, FailureInfo, History, Re
 from enginefleet.api.names import REFETCH_ANNOTATION, RETRY_ANNOTATION
 from enginefleet.api.phases import Phase, needs_old_pods, phase_of
 from enginefleet.api.problem import Problem, Stage
+from enginefleet.api.revision import Revision
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.rollout.target import attempt_id
 
@@ -40,8 +41,10 @@ def scale_to_zero(history: History) -> History:
 
 def complete(history: History) -> History:
     """Records the deployed release as good, which makes the model `Stable`."""
-    good, revision = history.last_good, history.deployed and history.deployed.revision
-    previous = good.revision.name if good and good.revision != revision else history.previous_revision
+    good, previous = history.last_good, history.previous_revision
+    # Tuning follows each edit, and must not push out the revision before that edit.
+    if good and history.deployed and _differ_beyond_tuning(good.revision, history.deployed.revision):
+        previous = good.revision.name
     return history.replace(roll=None, last_good=history.deployed, outgoing=None, previous_revision=previous)
 
 
@@ -62,6 +65,10 @@ def roll_back(history: History, cause: Problem, workload: Workload) -> History:
     problem = FailureInfo(**dict(cause)).replace(remedy=remedy)
     failed = FailedAttempt(attempt=attempt_id(workload.model, history.deployed), problem=problem)
     return restore_last_good(history, workload).replace(failed_rollout=failed)
+
+
+def _differ_beyond_tuning(one: Revision, other: Revision) -> bool:
+    return one.untuned != other.untuned if one.tuned != other.tuned else one != other
 
 
 def _switch_to(release: Release, history: History, workload: Workload) -> History:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from enginefleet.api.phases import Phase, SleepPhase, needs_old_pods, phase_of, sleep_phase_of
+from enginefleet.api.tuning import ClassTuning
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.placeholders import Placeholders
 from enginefleet.controller.decide.placement.state import Placement
@@ -36,6 +37,7 @@ class Decisions:
     network_policies: Sequence[Desired]
     steering: Steering
     routers: Routers
+    tuning: Sequence[ClassTuning]
 
     @property
     def awaits_deleted_model(self) -> bool:

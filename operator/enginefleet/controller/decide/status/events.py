@@ -7,6 +7,7 @@ from enginefleet.api.gpunode import EngineState
 from enginefleet.api.model_status import ClassStatus, History, InterfaceChange, ModelState, ModelStatus
 from enginefleet.api.phases import Phase, SleepPhase, is_asleep, phase_of, sleep_phase_of
 from enginefleet.api.source.fetch import PinnedSource
+from enginefleet.api.tuning import ClassTuning
 from enginefleet.diagnosis import Reason
 
 _COMPILED_OR_COMPILING = (EngineState.BUILDING, EngineState.VERIFYING)
@@ -22,6 +23,7 @@ class Event:
 def events_between(before: ModelStatus, after: ModelStatus) -> list[Event]:
     events = list(_source_events(before, after.source)) if after.source else []
     events += _engine_events(before, after)
+    events += _tuning_events(before.tuning or [], after.tuning or [])
 
     failure, last = after.last_failure_info, before.last_failure_info
     is_new = failure and not (last and (last.reason, last.time) == (failure.reason, failure.time))
@@ -71,6 +73,13 @@ def _interface_events(before: InterfaceChange | None, after: InterfaceChange) ->
         yield Event("Warning", Reason.INTERFACE_CHANGED.value, after.summary)
     elif before.approve_command and not after.approve_command:
         yield Event("Normal", "InterfaceChangeApproved", f"revision {after.revision} is no longer held")
+
+
+def _tuning_events(before: Sequence[ClassTuning], after: Sequence[ClassTuning]) -> Iterator[Event]:
+    unfinished = {record.name for record in before if not record.result}
+    for record in after:
+        if record.name in unfinished and record.result and not record.result.failed:
+            yield Event("Normal", "SearchEnded", f"{record.name}: {record.result}")
 
 
 def _phase_events(before: History, after: History) -> Iterator[Event]:

@@ -114,6 +114,7 @@ def _unwritten_changes(before: Release, after: Release) -> Iterator[str]:
     causes = {
         "samples": old.samples_digest != new.samples_digest
         and old.validation.samples_uri == new.validation.samples_uri,
+        "tuned settings": old.tuned != new.tuned and old.weights_digest == new.weights_digest,
         "restart": before.restarted_at != after.restarted_at,
         "rebuild": old.rebuild != new.rebuild,
         "the runtime's definition": old.runtime_name == new.runtime_name and old.runtime != new.runtime,

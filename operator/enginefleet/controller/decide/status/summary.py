@@ -7,9 +7,11 @@ from urllib.parse import quote
 from enginefleet.api.interface import Interface
 from enginefleet.api.model import InferenceModel
 from enginefleet.api.model_status import ClassStatus, Condition, FailureInfo, ModelState, ModelStatus, Notice
+from enginefleet.api.names import RETRY_ANNOTATION
 from enginefleet.api.phases import Phase, phase_of
 from enginefleet.api.problem import Stage
 from enginefleet.api.protocols import HTTP_PORT, protocol_named
+from enginefleet.api.tuning import ClassTuning, TuningState
 from enginefleet.controller.decide.common.pod_problems import recent_crashes
 from enginefleet.controller.decide.placement.class_status import SKIPPED, class_statuses, unknown_preferences
 from enginefleet.controller.decide.placement.state import Placement
@@ -76,6 +78,7 @@ def summarise(decisions: Decisions) -> tuple[ModelStatus, list[FailureInfo]]:
         placeholders=decisions.placeholders.count,
         operator_namespace=decisions.snapshot.settings.namespace,
         gpu_classes=classes,
+        tuning=list(decisions.tuning) or None,
         capacity=capacity,
         shared_gpus=shared_gpus(decisions),
         interface=interface,
@@ -123,11 +126,21 @@ def _warnings(decisions: Decisions) -> list[Notice]:
         "TritonPodsAdmitted": way_round_routers(decisions.workload),
         "InvalidGpuPrice": invalid_price(decisions.scaling, decisions.workload),
         "SharingBelowMeasured": too_little_memory(decisions.rollout.target),
+        "TuningFailed": _failed_searches(decisions.tuning),
         Reason.UNPINNED_FILES.value: model_format.unpinned_files(spec, source.model_digest or source.digest)
         if source
         else None,
     }
     return [Notice(reason=reason, message=message) for reason, message in messages.items() if message]
+
+
+def _failed_searches(records: Sequence[ClassTuning]) -> str | None:
+    if not (failed := [record for record in records if record.state is TuningState.FAILED]):
+        return None
+    return (
+        f"tuning failed on {', '.join(record.name for record in failed)}, where the earlier setting serves:"
+        f" {failed[0].result}. To search again, set the annotation {RETRY_ANNOTATION} to a new value"
+    )
 
 
 def _conditions(model: InferenceModel, summary: StateSummary, now: datetime) -> list[Condition]:

@@ -20,6 +20,7 @@ _ENGINE_WAITS_BY_PRIORITY = (
     WaitReason.GPU,
     WaitReason.RUNTIME,
     WaitReason.RESERVING_GPU,
+    WaitReason.CALIBRATION,
     WaitReason.SOURCE,
     WaitReason.QUEUED,
 )

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 from datetime import datetime, timedelta
 
-from enginefleet.api.interface import Interface
+from enginefleet.api.interface import Interface, Speed
 from enginefleet.api.model_status import History, Release
 from enginefleet.api.names import GPU_CLASS_LABEL, GROUP, MODEL_UID_LABEL, RELEASE_LABEL
 from enginefleet.api.phases import Phase, phase_of
 from enginefleet.api.protocols import TRITON, protocol_named
 from enginefleet.api.revision import Revision
 from enginefleet.api.spec.router import WORK_SECONDS
+from enginefleet.api.tuning import TunedSetting
 from enginefleet.controller.decide.common.workload import Workload
 from enginefleet.controller.decide.placement.class_status import class_statuses
 from enginefleet.controller.decide.placement.shared.room import LOAD_WINDOW
@@ -81,24 +82,35 @@ def _routes(
     history: History, placements: Mapping[str, Placement], known: Interface | None, work_seconds: float
 ) -> Iterator[Route]:
     shares = [(_last_good_in_rollout(history), None), (history.deployed, history.canary_percent)]
+    is_tuned = any(release and release.revision.tuned for release, _ in shares)
     for release, percent in shares:
         routes: dict[str, Route] = {}
         for part in placements[release.id].parts if release else ():
-            classes = (entry for entry in class_statuses(part, ()) if entry.copies.available)
-            speeds = {entry.name: entry.speed.requests_per_second if entry.speed else None for entry in classes}
+            timed = {entry.name: entry.speed for entry in class_statuses(part, ()) if entry.copies.available}
+            speeds = {name: _weight(speed, is_tuned=is_tuned) if speed else None for name, speed in timed.items()}
             limits = {
                 name: requests_at_once(
                     part.release.revision.for_class(name),
-                    part.interface or known,
-                    speed and speed * work_seconds / WORK_SECONDS,
+                    _with_own_batch(part.interface or known, part.release.revision.tuned.get(name)),
+                    speed.requests_per_second * work_seconds / WORK_SECONDS if speed else None,
                 )
-                for name, speed in speeds.items()
+                for name, speed in timed.items()
             }
             others = routes.get(label := part.release.name, Route(label, {}))  # each part has its own GPU classes
             routes[label] = Route(label, {**others.speeds, **speeds}, percent, {**others.limits, **limits})
         yield from routes.values()
     if phase_of(history) is not Phase.CANARY:  # beside a canary, only the releases that are named get requests
         yield from (Route(release, {}, 0, is_withdrawn=True) for release in history.withdrawn)
+
+
+def _weight(speed: Speed, *, is_tuned: bool) -> float:
+    """Tuned classes differ in their largest batch, which shows in a pod's curve and not in the time of one request."""
+    rates = [point.requests_per_second for point in speed.curve or []] if is_tuned else []
+    return max(rates, default=speed.requests_per_second)
+
+
+def _with_own_batch(interface: Interface | None, setting: TunedSetting | None) -> Interface | None:
+    return interface.replace(max_batch_size=setting.max_batch_size) if interface and setting else interface
 
 
 def requests_at_once(revision: Revision, interface: Interface | None, speed: float | None) -> int:
