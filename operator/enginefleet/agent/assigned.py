@@ -6,11 +6,15 @@ from typing import Self
 
 from enginefleet.agent.cache.records import EngineManifest
 from enginefleet.agent.gpus.inventory import Inventory
+from enginefleet.api.calibration import Calibration, Recipe
 from enginefleet.api.gpunode import Assignment, EngineOrder, Gpu, Offer
 from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
+from enginefleet.api.scopes import with_default_scope
+from enginefleet.api.spec.build import QUANTIZED
+from enginefleet.api.tuning import SearchOrder
 from enginefleet.api.waits import WaitReason
 from enginefleet.diagnosis import Reason
 
@@ -82,6 +86,41 @@ class AssignedEngine:
         revision = order.baseline.replace(samples_digest=None)  # the canary's samples are used
         return replace(self, assignment=self.assignment.replace(revision=revision, sources=order.sources))
 
+    @property
+    def calibration(self) -> Calibration | None:
+        """The assignment's recipes, if they are this revision's."""
+        given = self.assignment.calibration
+        return given if given and given.key == self.assignment.revision.calibration_key else None
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.revision.engine.precision in QUANTIZED
+
+    @property
+    def recipe(self) -> Recipe | None:
+        return self.calibration.recipes.get(self.revision.engine.precision or "") if self.calibration else None
+
+    @property
+    def calibration_is_awaited(self) -> bool:
+        """Whether some class's engine cannot be built without it. With `auto`, only a search waits."""
+        revision = self.assignment.revision
+        asked = {revision.engine.precision, *(override.precision for override in revision.overrides)}
+        return not asked.union(setting.precision for setting in revision.tuned.values()).isdisjoint(QUANTIZED)
+
+    @property
+    def search(self) -> SearchOrder | None:
+        return next((order for order in self.assignment.searches if order.gpu_class == self.gpu_class), None)
+
+    @property
+    def search_owner(self) -> str:
+        """The ID that marks the plans of the search's candidates in the cache. No token leads to it."""
+        return fingerprint([self.owner, self.search and self.search.id])
+
+    def candidate(self, revision: Revision, seconds: int) -> Self:
+        """Returns one of the search's candidates, each of whose steps may take this long."""
+        changes = {"owner": self.search_owner, "timeout_seconds": seconds, "verbose_log": False}
+        return replace(self, assignment=self.assignment.replace(revision=revision, **changes))
+
     def is_met_by(self, manifest: EngineManifest | None) -> bool:
         """Whether the published engine was verified with this driver on all of these GPUs."""
         return (
@@ -118,10 +157,15 @@ class EngineWait:
     message: str
     problem: Problem | None = None
     """The failed check behind the wait, which has a remedy. It is None for a mere turn in a queue."""
+    is_timed: bool = False
+    """Whether it ends with time, and so with no event."""
 
     @classmethod
     def on(cls, problem: Problem) -> Self:
         return cls(Reason(problem.reason), problem.message, problem)
+
+
+NO_GPU = EngineWait(WaitReason.GPU, "this node has no usable GPU for the model")
 
 
 def assigned_engines(assignments: Sequence[Assignment], inventory: Inventory, runtime: Runtime) -> list[AssignedEngine]:
@@ -142,17 +186,39 @@ def may_compile(assigned: AssignedEngine, failure: LastFailure | None) -> bool:
 
     Peers may be unreachable, as under a strict NetworkPolicy, and compiling is better than never serving.
     """
+    if assigned.is_quantized and (not assigned.recipe or assigned.recipe.problem):
+        return False
     return assigned.engine.compile or bool(
         failure and failure.problem.stage == Stage.FETCH and failure.attempts >= _COPIES_BEFORE_COMPILING
     )
 
 
-def missing_input(assigned: AssignedEngine, runtime: Runtime, cached: Collection[str]) -> EngineWait | None:
-    """Returns a wait if the job's runtime, source or engine is not available yet."""
+def missing_source(assigned: AssignedEngine, runtime: Runtime, cached: Collection[str]) -> EngineWait | None:
+    """Returns a wait if the job's runtime or source is not available yet."""
     if assigned.assignment.revision.runtime != runtime:
         return EngineWait(WaitReason.RUNTIME, f"this node's agent still runs {runtime.triton_image}")
     if any(key not in cached and not assigned.offers_of(key) for key in assigned.source_digests):
         return EngineWait(WaitReason.SOURCE, "the model is being fetched")
-    if assigned.engine_key not in cached and not (assigned.engine.compile or assigned.engine.peers):
+    return None
+
+
+def missing_input(assigned: AssignedEngine, runtime: Runtime, cached: Collection[str]) -> EngineWait | None:
+    """Returns a wait if the job's runtime, source, engine or recipe is not available yet."""
+    if (wait := missing_source(assigned, runtime, cached)) or _has_plan(assigned, cached):
+        return wait
+    # A node that only copies the engine is never given the recipe.
+    if assigned.is_quantized and not assigned.recipe and (assigned.engine.compile or assigned.assignment.calibrate):
+        return EngineWait(WaitReason.CALIBRATION, "the model is being calibrated")
+    if not assigned.engine.compile:
         return EngineWait(WaitReason.BUILDER, "another node of this class compiles the engine")
     return None
+
+
+def refused_recipe(assigned: AssignedEngine, cached: Collection[str]) -> Problem | None:
+    """Returns why the calibration found no recipe for an engine that has to be compiled."""
+    problem = assigned.recipe and assigned.recipe.problem
+    return with_default_scope(problem) if problem and not _has_plan(assigned, cached) else None
+
+
+def _has_plan(assigned: AssignedEngine, cached: Collection[str]) -> bool:
+    return assigned.engine_key in cached or bool(assigned.engine.peers)

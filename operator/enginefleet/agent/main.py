@@ -69,7 +69,8 @@ def run_agent(settings: AgentSettings) -> None:
         reconciled_at = time.monotonic()
         if cause := restart.cause(report, reconciled_at):
             sys.exit(f"{cause}\nExiting, so that a new container gets the node's present driver.")
-        changed.wait(_poll_seconds(report, settings.probe_seconds) if is_sent else RECHECK_SECONDS)
+        idle_seconds = 1 if agent.has_timed_waits else settings.probe_seconds
+        changed.wait(_poll_seconds(report, idle_seconds) if is_sent else RECHECK_SECONDS)
 
 
 def _poll_seconds(report: AgentReport, idle_seconds: float) -> float:

@@ -1,38 +1,45 @@
 """The agent's reconcile loop: it compares the GpuNode's spec with the GPUs and the disk, starts jobs, and reports."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from enginefleet.agent.allocation.allocator import GpuAllocator
-from enginefleet.agent.allocation.choice import GpuAllocations, UseGpus
+from enginefleet.agent.allocation.choice import UseGpus
 from enginefleet.agent.allocation.gpu_memory import GpuMemoryTracker
 from enginefleet.agent.allocation.gpu_use import gpu_use
+from enginefleet.agent.allocation.idle import IdleGpus
 from enginefleet.agent.allocation.pod_resources import PodResourcesClient
 from enginefleet.agent.assigned import (
     AssignedEngine,
     EngineId,
     EngineWait,
+    LastFailure,
     assigned_engines,
     may_compile,
     missing_input,
+    refused_recipe,
 )
 from enginefleet.agent.cache.records import EngineManifest
-from enginefleet.agent.cache.runtime_cache import RuntimeCache
+from enginefleet.agent.cache.runtime_cache import CALIBRATION_LOG, RuntimeCache
+from enginefleet.agent.calibrations import Calibrations
+from enginefleet.agent.comparisons import Comparisons
 from enginefleet.agent.gpus.inventory import GpuDiscovery, Inventory
 from enginefleet.agent.jobs.attempts import AttemptTracker
 from enginefleet.agent.jobs.benchmark import BenchmarkJob, BenchmarkScheduler
-from enginefleet.agent.jobs.comparison import ComparisonJob, ComparisonTracker
+from enginefleet.agent.jobs.calibration import CalibrationJob
+from enginefleet.agent.jobs.comparison import ComparisonJob
 from enginefleet.agent.jobs.engine_job import EngineJob, JobProgress
 from enginefleet.agent.jobs.errors import DISK_REASONS, problem_of
+from enginefleet.agent.jobs.search import TuningJob
+from enginefleet.agent.jobs.slot import BUSY, JobSlot
+from enginefleet.agent.reports import pod_classes, ready_engine
 from enginefleet.agent.sandbox.isolation import why_not_isolated
+from enginefleet.agent.searches import Searches
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.api.gpunode import (
     PROTOCOL_VERSION,
     AgentReport,
-    ComparisonReport,
     EngineReport,
-    EngineState,
     GpuNodeSpec,
 )
 from enginefleet.api.names import holder_prefix
@@ -41,6 +48,7 @@ from enginefleet.api.waits import WaitReason
 from enginefleet.diagnosis import Reason
 
 _FRESH_MEMORY_SECONDS = 5
+_EngineState = JobProgress | EngineWait | LastFailure | None
 
 
 class Agent:
@@ -49,7 +57,7 @@ class Agent:
     def __init__(
         self, settings: AgentSettings, cache: RuntimeCache, earlier: AgentReport | None, wake: Callable[[], None]
     ) -> None:
-        self._settings, self._cache, self._wake = settings, cache, wake
+        self._settings, self._cache = settings, cache
         self._last = earlier or AgentReport(runtime=settings.runtime)
         self._discovery = GpuDiscovery(
             settings.runtime, Inventory(driver=self._last.driver_version, gpus=self._last.gpus)
@@ -60,9 +68,22 @@ class Agent:
         self._pod_resources.follow(wake)
         self._gpu_memory, self._benchmarks = GpuMemoryTracker(settings.cache), BenchmarkScheduler()
         self._allocator = GpuAllocator(settings, self._pod_resources, self._gpu_memory)
-        self._attempts, self._comparisons = AttemptTracker(earlier), ComparisonTracker(earlier)
-        self._job: EngineJob | None = None
+        self._attempts = AttemptTracker(earlier)
+        self._slot, self._idle_gpus = JobSlot(settings, cache, self._allocator, wake), IdleGpus()
+        self._comparisons = Comparisons(self._slot, self._allocator, earlier)
+        self._calibrations = Calibrations(settings.runtime, cache, self._slot, earlier)
+        self._searches = Searches(settings.runtime, cache, self._slot, self._allocator, self._idle_gpus, earlier)
         self._can_isolate = False
+
+    @property
+    def has_timed_waits(self) -> bool:
+        """Whether a comparison, a calibration or a search may become due without any event."""
+        waits = (*self._comparisons.waits.values(), *self._calibrations.waits.values(), *self._searches.waits.values())
+        return not self._job and any(wait.is_timed for wait in waits)
+
+    @property
+    def _job(self) -> EngineJob | None:
+        return self._slot.job
 
     def reconcile(self, spec: GpuNodeSpec | None) -> AgentReport:
         try:
@@ -84,14 +105,16 @@ class Agent:
         assignments = [each for each in (spec.revisions if spec else []) if each.revision.runtime_name == ours]
         wanted = assigned_engines(assignments, inventory, self._settings.runtime)
         wanted_keys = {assigned.key for assigned in wanted}
-        ordered = {assigned.comparison_id: assigned for assigned in wanted if assigned.comparison_id}
-        self._comparisons.prune(ordered)
-        is_called_off = isinstance(self._job, ComparisonJob) and self._job.assigned.comparison_id not in ordered
-        if self._job and (is_called_off or self._job.assigned.key not in wanted_keys):
+        self._comparisons.refresh(wanted)
+        self._calibrations.refresh(assignments, wanted)
+        self._searches.refresh(assignments, wanted)
+        # A calibration holds for every revision with the same files, so its order may move to another.
+        if self._job and self._job.assigned.key not in wanted_keys and not isinstance(self._job, CalibrationJob):
             self._job.cancelled.set()
         if spec:
             in_use = [self._job.assigned, self._job.assigned.baseline] if self._job else []
-            self._cache.sweep(assignments + [each.assignment for each in in_use if each], spec.retain)
+            kept = assignments + [each.assignment for each in in_use if each]
+            self._cache.sweep(kept, spec.retain, self._searches.cache_owners)
         problems = [*inventory.problems, *filter(None, [self._cache.problem(), self._isolation_problem()])]
 
         manifests = self._intact_manifests(wanted)
@@ -105,28 +128,39 @@ class Agent:
         blocking_problem = next(
             (problem for problem in problems if problem.reason != Reason.GPU_LOST), inventory.probe_failure
         )
-        # A comparison is short, so it goes ahead of the builds that no pod waits for.
-        states = {each.key: self._advance(each, blocking_problem) for each in unmet if each.assignment.urgent}
-        comparing = {key: self._compare(assigned, blocking_problem) for key, assigned in ordered.items()}
-        states |= {each.key: self._advance(each, blocking_problem) for each in unmet if each.key not in states}
-        waits = {wait.reason for wait in (*states.values(), *comparing.values()) if isinstance(wait, EngineWait)}
-        if not self._job and WaitReason.RESERVING_GPU not in waits:
-            self._allocator.drop_reservation()
-        met = [assigned for assigned in wanted if assigned.key not in states]
-        has_other_work = bool(blocking_problem or waits & {WaitReason.QUEUED, WaitReason.RESERVING_GPU})
-        self._schedule_benchmark(met, manifests, inventory, should_yield=has_other_work)
+        states = self._schedule(unmet, blocking_problem)
+        held_up = self._held_up(states, blocking_problem, WaitReason.QUEUED, WaitReason.RESERVING_GPU)
+        self._schedule_idle_work(wanted, states.keys(), manifests, inventory, held_up)
 
         engines = [
             self._attempts.report(assigned, states[assigned.key])
             if assigned.key in states
-            else self._ready(assigned, manifests[assigned.key])
+            else ready_engine(assigned, manifests[assigned.key], self._cache.engines.get(assigned.engine_key))
             for assigned in wanted
         ]
-        comparisons = [
-            ComparisonReport(id=key, message=state.message) if isinstance(state, EngineWait) else state
-            for key, state in comparing.items()
-        ]
-        return self._report(inventory, problems, engines, manifests).replace(comparisons=comparisons)
+        return self._report(inventory, problems, engines, manifests)
+
+    def _schedule(self, unmet: Sequence[AssignedEngine], problem: Problem | None) -> dict[EngineId, _EngineState]:
+        """Starts the most urgent job that can start, unless the node has a `problem`. Returns the engines' states."""
+        states: dict[EngineId, _EngineState] = {}
+        for urgent in (True, False):
+            states |= {each.key: self._advance(each, problem) for each in unmet if each.assignment.urgent == urgent}
+            self._calibrations.advance_awaited(self._held_up(states, problem, WaitReason.RESERVING_GPU), urgent=urgent)
+            if urgent:  # a comparison is short, so it goes ahead of the builds that no pod waits for
+                self._comparisons.advance(self._held_up({}, problem), self._fresh_inventory)
+        is_building = self._job and self._job.gpu_uuids and not self._job.gives_way
+        if not (is_building or self._held_up(states, None, WaitReason.RESERVING_GPU)):
+            self._allocator.drop_reservation()
+        return states
+
+    def _held_up(
+        self, states: Mapping[EngineId, _EngineState], problem: Problem | None, *reasons: WaitReason
+    ) -> EngineWait | None:
+        """Returns a wait for later work if the node has a problem, or earlier work waits for one of these reasons."""
+        if problem:
+            return EngineWait.on(problem)
+        earlier = (*states.values(), *self._comparisons.waits.values(), *self._calibrations.waits.values())
+        return BUSY if any(isinstance(state, EngineWait) and state.reason in reasons for state in earlier) else None
 
     def _isolation_problem(self) -> Problem | None:
         """Returns a problem if builds cannot be sandboxed. No build starts then, but published engines keep serving."""
@@ -141,13 +175,17 @@ class Agent:
             return
         job, assignment = self._job, self._job.assigned.assignment
         held = sum(manifest.revision == assignment.revision.name for manifest in self._cache.published.manifests())
-        self._job = None
+        self._slot.job = None
         self._allocator.unlock(pods_are_waiting=assignment.urgent and held >= len(assignment.engines))
         if isinstance(job, BenchmarkJob):
             if not job.cancelled.is_set():
                 self._benchmarks.finish(job.assigned)
         elif isinstance(job, ComparisonJob):
             self._comparisons.record(job)
+        elif isinstance(job, CalibrationJob):
+            self._calibrations.record(job)
+        elif isinstance(job, TuningJob):
+            self._searches.record(job)
         elif job.needed_bytes:
             self._gpu_memory.record_need(job.assigned, job.needed_bytes)
         elif job.problem:
@@ -168,10 +206,10 @@ class Agent:
                 self._attempts.record_damage(assigned, damage)
         return manifests
 
-    def _advance(self, assigned: AssignedEngine, blocking_problem: Problem | None) -> JobProgress | EngineWait | None:
+    def _advance(self, assigned: AssignedEngine, blocking_problem: Problem | None) -> _EngineState:
         """Starts the engine's job if it can start, and returns its progress or what it waits for.
 
-        Returns None if the last attempt failed and no retry is due.
+        Returns None if the last attempt failed and no retry is due, and a failure if its recipe was refused.
         """
         if type(self._job) is EngineJob and self._job.assigned.key == assigned.key:
             return self._job.progress
@@ -183,78 +221,54 @@ class Agent:
             return None
         if blocking_problem:
             return EngineWait.on(blocking_problem)
-        cached = {
-            entry.key for artifacts in (self._cache.sources, self._cache.engines) for entry in artifacts.entries()
-        }
+        if problem := refused_recipe(assigned, cached := self._cache.cached_keys()):
+            # The calibration counts as an attempt on the node that ran it, whose log `enginefleet logs` then shows.
+            log = self._cache.log(assigned.owner, assigned.key[0], CALIBRATION_LOG)
+            return LastFailure(problem, "", attempts=int(log.exists()))
         inventory = self._discovery.inventory(self._settings.probe_seconds)
         if wait := missing_input(assigned, self._settings.runtime, cached):
+            # The operator chooses another node if no build could start here.
             return (None if self._job else self._allocator.blocking_wait(assigned, inventory)) or wait
+        if self._job and self._job.gives_way:  # but not to a build that could not start anyway
+            return self._allocator.blocking_wait(assigned, self._fresh_inventory(), self._job.gpu_uuids) or BUSY
         if self._job:
-            return EngineWait(WaitReason.QUEUED, "this node is working on another engine")
+            return BUSY
         # Free memory must be current before a job starts, but a reservation need not wait for that probe.
         if not self._allocator.would_reserve(assigned, inventory):
-            inventory = self._discovery.inventory(_FRESH_MEMORY_SECONDS)
+            inventory = self._fresh_inventory()
         if inventory.probe_failure:
             return EngineWait.on(inventory.probe_failure)
         choice = self._allocator.acquire(assigned, inventory, failure.gpu_uuids if failure else ())
         if isinstance(choice, EngineWait):
             return choice
-        return self._start(EngineJob, assigned, choice, may_compile(assigned, failure)).progress
+        return self._slot.start(EngineJob, assigned, choice, compiles=may_compile(assigned, failure)).progress
 
-    def _compare(self, assigned: AssignedEngine, blocking_problem: Problem | None) -> ComparisonReport | EngineWait:
-        """Starts the comparison that is ordered for this engine if it can start, and returns its state."""
-        running = ComparisonReport(id=assigned.comparison_id, is_running=True)
-        if isinstance(self._job, ComparisonJob) and self._job.assigned.comparison_id == running.id:
-            return running
-        if report := self._comparisons.report(running.id):
-            return report
-        if blocking_problem:
-            return EngineWait.on(blocking_problem)
-        if self._job:
-            return EngineWait(WaitReason.QUEUED, "this node is working on another engine")
-        choice = self._allocator.acquire(assigned, self._discovery.inventory(_FRESH_MEMORY_SECONDS), ())
-        if isinstance(choice, EngineWait) and choice.reason in (WaitReason.QUEUED, WaitReason.RESERVING_GPU):
-            return choice
-        self._start(ComparisonJob, assigned, UseGpus(()) if isinstance(choice, EngineWait) else choice, False)
-        return running
+    def _fresh_inventory(self) -> Inventory:
+        return self._discovery.inventory(_FRESH_MEMORY_SECONDS)
 
-    def _schedule_benchmark(
+    def _schedule_idle_work(
         self,
-        met: Sequence[AssignedEngine],
+        wanted: Sequence[AssignedEngine],
+        unmet: Collection[EngineId],
         manifests: Mapping[EngineId, EngineManifest],
         inventory: Inventory,
-        *,
-        should_yield: bool,
+        held_up: EngineWait | None,
     ) -> None:
-        """Starts a benchmark on an idle GPU, or cancels the running one if other work needs the node."""
-        self._benchmarks.observe(inventory.gpus, self._pod_resources.latest, now := time.monotonic())
-        if should_yield and isinstance(self._job, BenchmarkJob):
+        """Starts a benchmark, a calibration for `auto` or a search, or cancels it if other work needs the node."""
+        self._idle_gpus.observe(inventory.gpus, self._pod_resources.latest, time.monotonic())
+        if held_up and self._job and self._job.gives_way:
             self._job.cancelled.set()
-        if should_yield or self._job:
-            self._benchmarks.interrupt()
-            return
-        ours = [assigned for assigned in met if assigned.assignment.revision.can_be_made_by(self._settings.runtime)]
-        if (due := self._benchmarks.next_due(ours, manifests, now)) and self._allocator.lock_without_reserving(due[1]):
-            self._start(BenchmarkJob, due[0], UseGpus(tuple(due[1])), False)
-
-    def _start(self, kind: type[EngineJob], assigned: AssignedEngine, gpu: UseGpus, compiles: bool) -> EngineJob:
-        is_taken = partial(self._allocator.is_taken, gpu.gpu_uuids, if_unknown=kind is BenchmarkJob)
-        self._job = kind(assigned, gpu, compiles, self._settings, self._cache, self._wake, is_taken)
-        self._job.start()
-        return self._job
-
-    def _ready(self, assigned: AssignedEngine, manifest: EngineManifest) -> EngineReport:
-        shareable = self._cache.engines.get(assigned.engine_key)
-        return EngineReport(
-            revision=manifest.revision,
-            gpu_class=manifest.gpu_class,
-            state=EngineState.READY,
-            since=manifest.verified_at,
-            origin=manifest.origin,
-            digest=shareable.digest if shareable and assigned.owner in shareable.owners else None,
-            build_seconds=manifest.build_seconds,
-            **dict(manifest.verified.measurements),
-        )
+        if held_up or (self._job and self._job.gpu_uuids):
+            self._idle_gpus.interrupt()
+        if not (held_up or self._job):
+            ours = (each for each in wanted if each.assignment.revision.can_be_made_by(self._settings.runtime))
+            met = [each for each in ours if each.key not in unmet]
+            due = self._benchmarks.next_due(met, manifests, self._idle_gpus)
+            if due and self._allocator.lock_without_reserving(due[1]):
+                self._slot.start(BenchmarkJob, due[0], UseGpus(tuple(due[1])))
+        self._calibrations.advance_others(held_up)
+        has_rivals = BUSY in self._calibrations.waits.values()
+        self._searches.advance(unmet, held_up, self._fresh_inventory, has_rivals=has_rivals)
 
     def _report(
         self,
@@ -272,6 +286,9 @@ class Agent:
             problems=problems,
             gpus=inventory.gpus,
             engines=sorted(engines, key=lambda engine: (engine.revision, engine.gpu_class)),
+            comparisons=self._comparisons.reports(),
+            calibrations=self._calibrations.reports(),
+            searches=self._searches.reports(),
             interfaces={manifest.revision: manifest.verified.interface for manifest in manifests.values()},
             sources=[entry.key for entry in self._cache.sources.entries()],
             reservation=self._allocator.reservation,
@@ -279,17 +296,6 @@ class Agent:
             gpu_use=gpu_use(allocations, inventory, self._gpu_memory.is_ours, self._last.gpu_use)
             if allocations
             else {},
-            pod_classes=_pod_classes(inventory, allocations) if allocations else {},
+            pod_classes=pod_classes(inventory, allocations) if allocations else {},
             protocol_version=PROTOCOL_VERSION,
         )
-
-
-def _pod_classes(inventory: Inventory, allocations: GpuAllocations) -> dict[str, str]:
-    """Returns each Triton pod's GPU class, on a node that has more than one class."""
-    classes = {gpu.uuid: gpu.gpu_class for gpu in inventory.gpus}
-    if len(set(classes.values())) < 2:
-        return {}
-    serving = (
-        container for container in allocations.containers if container.is_triton and container.gpu_uuid in classes
-    )
-    return {container.pod_key: classes[container.gpu_uuid] for container in serving}

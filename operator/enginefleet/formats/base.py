@@ -41,6 +41,8 @@ class Format(Protocol):
     """The module that compiles. The agent runs it as an unprivileged subprocess, on an `engine.task.Task`."""
     verify_step: str
     """The module that verifies, run like `build_step`."""
+    calibrate_step: str | None
+    """The module that works out how to quantize a model, run like `build_step` but without a GPU."""
     compare_step: str | None
     """The module that compares a canary with the serving revision, run like `build_step`. Without one, the operator
     compares the `answerHashes` from their verifications."""

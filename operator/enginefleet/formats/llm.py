@@ -27,6 +27,7 @@ _CONFIG_FILE, _LARGEST_CONFIG_BYTES = "config.json", 16 << 20
 class TensorrtLlm:
     build_step = "enginefleet.engine.llm.build"
     verify_step = "enginefleet.engine.llm.verify"
+    calibrate_step: str | None = None
     compare_step: str | None = None
     load_step: str | None = None
     graph_file: str | None = None

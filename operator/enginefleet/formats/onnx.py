@@ -29,6 +29,7 @@ class Onnx:
 
     build_step = "enginefleet.engine.onnx.build"
     verify_step = "enginefleet.engine.onnx.verify"
+    calibrate_step: str | None = "enginefleet.engine.onnx.quantize.calibrate"
     compare_step: str | None = "enginefleet.engine.comparison.step"
     load_step: str | None = "enginefleet.engine.onnx.load"
     graph_file: str | None = MODEL_FILE

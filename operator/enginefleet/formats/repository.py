@@ -20,6 +20,7 @@ class TritonRepository(Onnx):
 
     build_step = "enginefleet.engine.model_repository.build"
     verify_step = "enginefleet.engine.model_repository.verify"
+    calibrate_step: str | None = None
     load_step: str | None = None
     graph_file: str | None = None
     local_checks: tuple[str, ...] = ("enginefleet.engine.model_repository.local_check:check_repository",)

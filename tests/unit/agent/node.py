@@ -1,5 +1,6 @@
 """A whole agent on one GPU. Its probes' answers are given, and its subprocesses are shell scripts."""
 
+import json
 import threading
 import time
 from dataclasses import replace
@@ -29,6 +30,14 @@ _VERIFY = f"echo '{_VERIFIED.model_dump_json()}' >verified.json"
 _CARD = {"uuid": "GPU-a", "product": "NVIDIA L4", "sm": 89, "total_bytes": 20 << 30, "free_bytes": 20 << 30}
 
 
+def until(condition):
+    deadline = time.monotonic() + 15
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
 class Node:
     def __init__(self, directory: Path) -> None:
         self.directory, self.python = directory, directory / "python"
@@ -55,11 +64,21 @@ class Node:
         )
         self.agent = Agent(self.settings, self.cache, earlier, lambda: None)
 
-    def subprocesses(self, build=_BUILD, verify=_VERIFY, store="", compare="") -> None:
+    def subprocesses(self, build=_BUILD, verify=_VERIFY, store="", compare="", calibrate="", load="") -> None:
         cases = f"*build) read -r task; {build};; *verify) read -r task; {verify};; *store*) {store};;"
         cases += f" *comparison*) read -r task; {compare};;"
+        cases += f" *calibrate) read -r task; {calibrate};; *load) read -r task; {load};;"
         self.python.write_text(f'#!/bin/sh\ncase "$*" in {cases} esac\n')
         self.python.chmod(0o755)
+
+    def recording(self, name: str) -> str:
+        """Returns a shell command that notes a step's GPU and task for `runs`."""
+        (record := self.directory / f"{name}.runs").touch()
+        record.chmod(0o666)
+        return f"""printf '["%s", %s]\\n' "$CUDA_VISIBLE_DEVICES" "$task" >>{record}"""
+
+    def runs(self, name: str) -> list:
+        return [json.loads(line) for line in (self.directory / f"{name}.runs").read_text().split("\n")[:-1]]
 
     def offer(self, name: str, size: int = 10) -> Offer:
         (files := self.directory / "offered" / name).mkdir(parents=True)

@@ -7,6 +7,8 @@ import fcntl
 import time
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
 
 from enginefleet.agent.allocation.choice import GpuAllocations, ReserveGpus, UseGpus, choose_gpu
 from enginefleet.agent.allocation.gpu_memory import GpuMemoryTracker
@@ -30,6 +32,7 @@ class GpuAllocator:
     ) -> None:
         self._settings, self._pod_resources, self._gpu_memory = settings, pod_resources, gpu_memory
         self._locks = ExitStack()
+        self._lock_times: dict[str, int | None] = {}
         self._reserving_since: float | None = None
         self._yielding_until = 0.0
         self.reservation: Reservation | None = None
@@ -49,6 +52,8 @@ class GpuAllocator:
             if not (locked := {uuid for uuid in wanted if not self._try_lock(uuid)}):
                 break
             self._locks.close()  # all or none, or two runtimes could each wait for the other's half
+            for uuid in locked:
+                self._lock_file(uuid).touch()  # a search or a benchmark that holds the lock then gives way
             building |= locked
         if isinstance(choice, ReserveGpus):
             resource = assigned.assignment.revision.gpus.resource_name or DEFAULT_GPU_RESOURCE
@@ -64,21 +69,46 @@ class GpuAllocator:
         choice = self._choose(assigned, inventory, may_reserve=True)
         return isinstance(choice, ReserveGpus)
 
-    def blocking_wait(self, assigned: AssignedEngine, inventory: Inventory) -> EngineWait | None:
-        """Returns what would keep a build from starting here, so that the operator can choose another node."""
-        choice = self._choose(assigned, inventory, may_reserve=False)
+    def blocking_wait(
+        self, assigned: AssignedEngine, inventory: Inventory, freed: Collection[str] = ()
+    ) -> EngineWait | None:
+        """Returns what would keep a build from starting here, even if the memory of the GPUs in `freed` were free."""
+        free_bytes = {uuid: free for uuid, free in inventory.free_bytes.items() if uuid not in freed}
+        choice = self._choose(assigned, replace(inventory, free_bytes=free_bytes), may_reserve=False)
         return choice if isinstance(choice, EngineWait) else None
 
     def lock_without_reserving(self, uuids: Collection[str]) -> bool:
         """Locks all of these GPUs or none, and returns whether it did. The scheduler may still give them to a pod."""
         if not (is_locked := all(map(self._try_lock, uuids))):
             self._locks.close()
+        self._lock_times = {uuid: self._lock_time(uuid) for uuid in uuids}
         return is_locked
 
-    def is_taken(self, uuids: Collection[str], *, if_unknown: bool) -> bool:
-        """Whether a pod has one of these GPUs now. Any thread may call this."""
+    def borrow(self, assigned: AssignedEngine, inventory: Inventory, idle: Collection[str]) -> UseGpus | EngineWait:
+        """Locks one of these idle GPUs without reserving it, or returns why none will do."""
+        wait = EngineWait(WaitReason.QUEUED, "another runtime is using the GPU", is_timed=True)
+        for gpu in (gpu for gpu in assigned.gpus if gpu.uuid in idle):
+            found = self._choose(replace(assigned, gpus=[gpu]), inventory, may_reserve=False)
+            if isinstance(found, EngineWait):
+                wait = found
+            elif isinstance(found, UseGpus) and not found.is_shared and self.lock_without_reserving(found.gpu_uuids):
+                return found
+        return wait
+
+    def is_taken(self, uuids: Collection[str]) -> bool:
+        """Whether a pod is known to have one of these GPUs now. Any thread may call this."""
         allocations = self._complete_allocations()
-        return any(uuid in allocations.serving for uuid in uuids) if allocations else if_unknown
+        return any(uuid in allocations.serving for uuid in uuids) if allocations else False
+
+    def is_wanted(self, uuids: Collection[str]) -> bool:
+        """Whether a pod may have one of these unreserved GPUs, or another runtime's build waits for it.
+
+        Any thread may call this.
+        """
+        if not (allocations := self._complete_allocations()):
+            return True
+        taken = {*allocations.serving, *allocations.held}
+        return any(uuid in taken or self._lock_time(uuid) != self._lock_times.get(uuid) for uuid in uuids)
 
     def unlock(self, *, pods_are_waiting: bool) -> None:
         """Releases the locks. The reservation stays for the next build, unless pods are waiting for the GPU."""
@@ -108,10 +138,18 @@ class GpuAllocator:
         allocations = self._pod_resources.read()
         return None if allocations and allocations.is_partial else allocations
 
+    def _lock_file(self, uuid: str) -> Path:
+        return self._settings.cache / f"{uuid}.lock"  # no runtime's directory has a dot in its name
+
+    def _lock_time(self, uuid: str) -> int | None:
+        with suppress(OSError):
+            return self._lock_file(uuid).stat().st_mtime_ns
+        return None
+
     def _try_lock(self, uuid: str) -> bool:
-        # No runtime's directory has a dot in its name. The kernel releases the lock if the agent dies.
-        path = self._settings.cache / f"{uuid}.lock"
-        path.touch(0o600)
+        """The kernel releases the lock if the agent dies."""
+        if not (path := self._lock_file(uuid)).exists():
+            path.touch(0o600)
         with suppress(BlockingIOError):
             fcntl.flock(self._locks.enter_context(path.open()), fcntl.LOCK_EX | fcntl.LOCK_NB)
             return True

@@ -38,6 +38,9 @@ class CacheEntry:
     owners: frozenset[str]
     last_used: float
 
+    def mark_used(self, owner: str) -> None:
+        (self.path / f"owner-{owner}").touch()
+
 
 @dataclass(frozen=True)
 class Artifact:
@@ -84,7 +87,7 @@ class ArtifactCache:
         if entry is None or joint_digest(digests) != (digest or entry.digest):
             self.remove(key)
             return None
-        (entry.path / f"owner-{owner}").touch()
+        entry.mark_used(owner)
         return Artifact(entry.files, digests)
 
     def _break_hard_links(self, entry: CacheEntry, check: CancelCheck) -> bool:

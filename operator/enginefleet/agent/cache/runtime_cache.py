@@ -16,6 +16,7 @@ from enginefleet.api.names import fingerprint
 from enginefleet.api.problem import Problem, Scope
 from enginefleet.diagnosis import Failure, Reason
 
+CALIBRATION_LOG = "calibration"  # in place of a GPU class, whose name ends in its SM
 _SPARE_BYTES = 256 << 20
 
 
@@ -55,6 +56,9 @@ class RuntimeCache:
             return Problem.of(Reason.DISK_FULL, message, scope=Scope.NODE)
         return None
 
+    def cached_keys(self) -> set[str]:
+        return {entry.key for artifacts in (self.sources, self.engines) for entry in artifacts.entries()}
+
     def log(self, owner: str, revision: str, gpu_class: str) -> Path:
         return self._private("logs") / owner / revision / f"{gpu_class}.log"
 
@@ -82,8 +86,11 @@ class RuntimeCache:
             for entry in evictions:
                 self.scratch.remove(entry.path)
 
-    def sweep(self, assignments: Sequence[Assignment], retain: Collection[str]) -> None:
-        """Removes what belongs to no model on this node. Other unused entries stay until their space is needed."""
+    def sweep(self, assignments: Sequence[Assignment], retain: Collection[str], searches: Collection[str] = ()) -> None:
+        """Removes what belongs to no model on this node, nor to one of the owners in `searches`.
+
+        Other unused entries stay until their space is needed.
+        """
         wanted = {assignment.revision.name for assignment in assignments} | set(retain)
         with self._removing:
             for revision in self.published.revisions() - wanted:
@@ -97,7 +104,7 @@ class RuntimeCache:
                 )
             owners = {m.owner for m in manifests} | {assignment.cache_owner for assignment in assignments}
             for entry in [*self.sources.entries(), *self.engines.entries()]:
-                if entry.key not in self._needed and not entry.owners & owners:
+                if entry.key not in self._needed and not entry.owners & {*owners, *searches}:
                     self.scratch.remove(entry.path)
             for artifacts in (self.sources, self.engines):
                 for key in set(artifacts.unreadable()) - self._needed:
@@ -118,8 +125,19 @@ class RuntimeCache:
                 entry = (self.sources if kind == "sources" else self.engines).get(key)
                 return entry.files if entry and owner in entry.owners else None
             case ["logs", revision, gpu_class]:
-                return self.log(self.tokens.log_owner(token), revision, gpu_class)
+                return self._whole_log(self.tokens.log_owner(token), revision, gpu_class)
         return None
+
+    def _whole_log(self, owner: str, revision: str, gpu_class: str) -> Path:
+        """Returns the class's log, joined with the calibration's if this node ran that. The later one comes last."""
+        log, calibration = (self.log(owner, revision, name) for name in (gpu_class, CALIBRATION_LOG))
+        if not log.exists():
+            return calibration
+        with suppress(OSError):
+            parts = sorted({calibration, log}, key=lambda part: part.stat().st_mtime)
+            self.scratch.write(whole := log.with_suffix(".whole"), b"".join(part.read_bytes() for part in parts))
+            return whole
+        return log
 
     def _private(self, name: str) -> Path:
         (self._directory / name).mkdir(0o700, exist_ok=True)

@@ -57,15 +57,15 @@ class AttemptTracker:
         self._failures = kept | {key: self._failures[key] for key in without_gpu if key in self._failures}
         return [(assigned, failure) for assigned, failure in failed if assigned.key not in kept]
 
-    def report(self, assigned: AssignedEngine, state: JobProgress | EngineWait | None) -> EngineReport:
-        """Builds the status of a pending engine. A `state` of None means that it has failed."""
+    def report(self, assigned: AssignedEngine, state: JobProgress | EngineWait | LastFailure | None) -> EngineReport:
+        """Builds the status of a pending engine. A `state` that is None or a failure means that it has failed."""
         report = EngineReport(
             revision=assigned.key[0],
             gpu_class=assigned.gpu_class,
             state=EngineState.FAILED,
             since=self._since[assigned.key],
         )
-        if failure := self.last_failure(assigned):
+        if failure := (state if isinstance(state, LastFailure) else self.last_failure(assigned)):
             report = report.replace(problem=failure.problem, attempts=failure.attempts, retry=failure.retry_key)
         if isinstance(state, JobProgress):
             return report.replace(state=state.state, message=state.message, progress=state.percent)

@@ -1,20 +1,17 @@
 """The job that measures how far a canary's answers are from the serving revision's, and the record of its results."""
 
 import logging
-import time
-from collections.abc import Collection
 
 from enginefleet.agent.allocation.choice import CONTEXT_BYTES
-from enginefleet.agent.assigned import AssignedEngine, LastFailure
+from enginefleet.agent.assigned import AssignedEngine
 from enginefleet.agent.cache.artifacts import Artifact
-from enginefleet.agent.jobs.copying import Copier, SourceFiles
+from enginefleet.agent.jobs.copying import Copier
 from enginefleet.agent.jobs.engine_job import EngineJob
 from enginefleet.agent.jobs.errors import JobError
 from enginefleet.agent.jobs.gpu_steps import GpuSteps, RevisionFiles
+from enginefleet.agent.jobs.orders import OrderTracker
 from enginefleet.api.difference import Difference
-from enginefleet.api.gpunode import AgentReport, ComparisonReport
-from enginefleet.api.problem import Problem, Stage
-from enginefleet.diagnosis import Reason
+from enginefleet.api.gpunode import AgentReport
 from enginefleet.engine.task import BUILT_FILE, BuildResult
 
 logger = logging.getLogger(__name__)
@@ -31,7 +28,7 @@ class ComparisonJob(EngineJob):
         baseline = self.assigned.baseline
         assert baseline
         copier = Copier(baseline, self._settings, self._cache, self._watchdog)
-        canary, serving = _source(self._copier, "the canary"), _source(copier, "the serving release")
+        canary, serving = self._copier.required_source("the canary"), copier.required_source("the serving release")
         on_cpu = RevisionFiles(self.assigned, canary), RevisionFiles(baseline, serving)
         if (engine := self._engine(self._copier, self.assigned)) and self._fits(needed := _need(self.assigned, engine)):
             other = self._engine(copier, baseline)
@@ -56,28 +53,15 @@ class ComparisonJob(EngineJob):
         return self._gpu.available_bytes is None or CONTEXT_BYTES + needed_bytes <= self._gpu.available_bytes
 
 
-def _source(copier: Copier, whose: str) -> SourceFiles:
-    if source := copier.source():
-        return source
-    raise JobError(Problem.of(Reason.SOURCE_UNAVAILABLE, f"no node offers the files of {whose}", Stage.FETCH))
-
-
 def _need(assigned: AssignedEngine, engine: Artifact) -> int:
     """Returns the GPU memory of the engine's largest plan. A comparison loads one instance of one plan at a time."""
     built = BuildResult.model_validate_json((engine.files / BUILT_FILE).read_bytes())
     return max(plan.gpu_bytes(1) for plan in built.plans.values() or [built])
 
 
-class ComparisonTracker:
-    """Remembers how each ordered comparison ended, by the order's ID."""
-
+class ComparisonTracker(OrderTracker[Difference]):
     def __init__(self, earlier: AgentReport | None) -> None:
-        self._results = {report.id: report.difference for report in (earlier.comparisons if earlier else [])}
-        self._failures: dict[str, LastFailure] = {}
-
-    def prune(self, ordered: Collection[str]) -> None:
-        self._results = {key: result for key, result in self._results.items() if key in ordered}
-        self._failures = {key: failure for key, failure in self._failures.items() if key in ordered}
+        super().__init__({report.id: report.difference for report in (earlier.comparisons if earlier else [])})
 
     def record(self, job: ComparisonJob) -> None:
         key = job.assigned.comparison_id
@@ -86,16 +70,6 @@ class ComparisonTracker:
             return
         logger.warning("%s: the comparison failed: %s", job.assigned, job.problem)
         if job.problem.transient:
-            attempts = self._failures[key].attempts + 1 if key in self._failures else 1
-            self._failures[key] = LastFailure(job.problem, "", attempts, time.monotonic())
+            self._count_failure(key, job.problem)
         else:
             self._results[key] = Difference(not_compared=str(job.problem))
-
-    def report(self, key: str) -> ComparisonReport | None:
-        """Returns the result, or the failure that is backing off. Returns None if a job is due."""
-        if difference := self._results.get(key):
-            return ComparisonReport(id=key, difference=difference)
-        failure = self._failures.get(key)
-        if failure and not failure.is_due(time.monotonic()):
-            return ComparisonReport(id=key, message=str(failure.problem))
-        return None

@@ -14,11 +14,11 @@ from pathlib import Path
 from enginefleet.agent.assigned import AssignedEngine
 from enginefleet.agent.cache.artifacts import Artifact, ArtifactCache
 from enginefleet.agent.cache.runtime_cache import RuntimeCache
-from enginefleet.agent.jobs.errors import COPY_REASONS, at_stage
+from enginefleet.agent.jobs.errors import COPY_REASONS, JobError, at_stage
 from enginefleet.agent.settings import AgentSettings
 from enginefleet.agent.watchdog import Watchdog
 from enginefleet.api.gpunode import Offer
-from enginefleet.api.problem import Scope, Stage
+from enginefleet.api.problem import Problem, Scope, Stage
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.transfer.cancellation import CancelCheck
 from enginefleet.transfer.client import TokenRefused, download
@@ -61,6 +61,11 @@ class Copier:
             found[key] = files
         model = found.pop(assigned.source_key)
         return SourceFiles(model, next((samples.files for samples in found.values()), None))
+
+    def required_source(self, whose: str) -> SourceFiles:
+        if source := self.source():
+            return source
+        raise JobError(Problem.of(Reason.SOURCE_UNAVAILABLE, f"no node offers the files of {whose}", Stage.FETCH))
 
     @at_stage(Stage.CHECK, Scope.NODE)
     def cached(self, artifacts: ArtifactCache, key: str, digest: str | None = None) -> Artifact | None:
@@ -117,8 +122,8 @@ class Copier:
             digests = self._watchdog.run("hashing the stored engine", partial(file_digests, files))
             return self._cache.engines.add(self._assigned.engine_key, Artifact(files, digests), self._assigned.owner)
 
-    def to_store(self, engine: Artifact) -> None:
-        self._use_store("put", engine.files)
+    def to_store(self, engine: Path) -> None:
+        self._use_store("put", engine)
 
     def _use_store(self, verb: str, files: Path) -> bool:
         if not self._store_uri:

@@ -71,6 +71,15 @@ class EngineJob(threading.Thread):
         self._watchdog = Watchdog(self.cancelled, assigned.assignment.timeout_seconds)
         self._copier = Copier(assigned, settings, cache, self._watchdog)
 
+    @property
+    def gives_way(self) -> bool:
+        """Whether the job is cancelled when other work needs the node."""
+        return False
+
+    @property
+    def _log_name(self) -> str:
+        return self.assigned.gpu_class
+
     def run(self) -> None:
         try:
             with (
@@ -90,7 +99,7 @@ class EngineJob(threading.Thread):
             self._on_change()
 
     def _sandbox(self) -> Sandbox:
-        log = self._cache.log(self.assigned.owner, self.assigned.assignment.revision.name, self.assigned.gpu_class)
+        log = self._cache.log(self.assigned.owner, self.assigned.assignment.revision.name, self._log_name)
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open(self._log_mode) as file:
             print(f"{self.assigned}, using {', '.join(self.gpu_uuids) or 'no GPU'}", file=file)
@@ -129,7 +138,7 @@ class EngineJob(threading.Thread):
         logger.info("%s: published (%s)", self.assigned, origin.lower())
         self._on_change()
         if origin == "Compiled":
-            self._copier.to_store(engine)
+            self._copier.to_store(engine.files)
 
     def _existing_engine(self) -> tuple[Artifact, str] | None:
         """Returns the engine and its origin from the cache, a peer or the engine store, or None if none has it."""
@@ -168,7 +177,7 @@ class EngineJob(threading.Thread):
         )
         self._report(EngineState.VERIFYING, "testing through Triton")
         steady = assignment.steady_speed and not assignment.verbose_log
-        verified = steps.verify(source, engine, steady=steady)
+        verified = steps.verify(source, engine.files, steady=steady)
         if (speed := verified.measurements.speed) and (self._gpu.is_shared or self._is_taken()):
             marked = verified.measurements.replace(speed=speed.replace(basis=SpeedBasis.BUSY_GPU))
             return verified.replace(measurements=marked)

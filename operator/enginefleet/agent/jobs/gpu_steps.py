@@ -1,4 +1,4 @@
-"""The steps of a job that need a GPU, each in a sandboxed subprocess: compiling, verifying and comparing engines."""
+"""The steps of a job that run in a sandboxed subprocess. All but the calibration need a GPU."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -10,20 +10,25 @@ from enginefleet.agent.cache.runtime_cache import RuntimeCache
 from enginefleet.agent.jobs.copying import SourceFiles
 from enginefleet.agent.jobs.errors import at_stage
 from enginefleet.agent.jobs.subprocesses import SubprocessPool
-from enginefleet.agent.sandbox.host_memory import memory_limit, reference_bytes
+from enginefleet.agent.sandbox.host_memory import calibration_bytes, memory_limit, reference_bytes
 from enginefleet.agent.sandbox.results import copy_result, copy_results, read_result
 from enginefleet.agent.watchdog import Watchdog
+from enginefleet.api.calibration import Calibration
 from enginefleet.api.difference import Difference
 from enginefleet.api.problem import Scope, Stage
 from enginefleet.api.spec.sizes import check_size
 from enginefleet.engine.task import (
     BUILT_FILE,
+    CALIBRATION_FILE,
     DIFFERENCE_FILE,
     ENGINE_DIRECTORY,
+    LOAD_FILE,
     PLANS_DIRECTORY,
     TIMING_CACHE_FILE,
     VERIFIED_FILE,
     BuildResult,
+    LoadResult,
+    LoadTest,
     Task,
     VerificationResult,
 )
@@ -62,9 +67,27 @@ class GpuSteps:
         self._revision, self._base_bytes = assigned.revision, base_bytes
         self._format = FORMATS[self._revision.format]
 
+    def on(self, assigned: AssignedEngine) -> "GpuSteps":
+        """Returns the steps of another engine, in the same sandbox."""
+        return GpuSteps(assigned, self._cache, self._subprocesses, self._watchdog, self._base_bytes)
+
     def prepare(self, *, will_compile: bool) -> None:
         """Starts the next step's subprocess early, so that it loads its libraries in the meantime."""
         self._subprocesses.expect(self._format.build_step if will_compile else self._format.verify_step)
+
+    @at_stage(Stage.BUILD)
+    def calibrate(self, source: SourceFiles) -> Calibration:
+        assert self._format.calibrate_step
+        assignment, files = self._assigned.assignment, source.model.files
+        size, samples_size = tree_bytes(files), tree_bytes(source.samples) if source.samples else 0
+        self._cache.make_room(0, write_bytes=3 * size)
+        limit = memory_limit(self._base_bytes, self._revision, size) + calibration_bytes(size, samples_size)
+        task = Task(model=assignment.model, revision=assignment.revision, source=files, samples=source.samples)
+        with self._subprocesses.take(self._format.calibrate_step) as process:
+            process.run(task.replace(verbose=assignment.verbose_log, memory_limit_bytes=limit))
+            calibration = Calibration.model_validate_json(read_result(process.directory / CALIBRATION_FILE))
+        check_size("the calibration", calibration)
+        return calibration.replace(key=assignment.revision.calibration_key)
 
     @at_stage(Stage.BUILD)
     def compile(self, source: Artifact, workspace_mib: int | None) -> Artifact:
@@ -83,7 +106,8 @@ class GpuSteps:
             self.prepare(will_compile=False)
             task = self._task(source)
             earlier = self._watchdog.run("hashing the earlier plans", partial(self._earlier_plans, task))
-            process.run(task.replace(revision=revision, earlier_plans=earlier))
+            task = task.replace(revision=revision, earlier_plans=earlier, calibration=self._assigned.calibration)
+            process.run(task, assignment.timeout_seconds)
             with at_stage(Stage.BUILD, Scope.NODE):
                 collect = partial(_collect, process.directory, files, timing_cache)
                 built = self._watchdog.run("copying the new engine", collect)
@@ -91,17 +115,24 @@ class GpuSteps:
                 return self._cache.engines.add(self._assigned.engine_key, built, self._assigned.owner)
 
     @at_stage(Stage.VERIFY)
-    def verify(self, source: SourceFiles, engine: Artifact, *, steady: bool) -> VerificationResult:
+    def verify(self, source: SourceFiles, engine: Path, *, steady: bool) -> VerificationResult:
         """Tests the engine through Triton. With `steady`, its speed is measured at length."""
-        built = BuildResult.model_validate_json((engine.files / BUILT_FILE).read_bytes())
-        reference = reference_bytes(self._revision, built.instance_bytes, self._assigned.gpus[0].memory_mib << 20)
-        task = self._task(source.model, reference).replace(samples=source.samples, engine=engine.files, steady=steady)
+        task = self._serving_task(source, engine).replace(steady=steady)
         with self._subprocesses.take(self._format.verify_step) as process:
             # Verbose logging would slow the requests that are timed.
-            process.run(task.replace(verbose=task.verbose and not steady))
+            process.run(task.replace(verbose=task.verbose and not steady), self._assigned.assignment.timeout_seconds)
             verified = VerificationResult.model_validate_json(read_result(process.directory / VERIFIED_FILE))
         check_size("the model's inputs, outputs and profiles", verified.interface)
         return verified
+
+    @at_stage(Stage.VERIFY)
+    def load(self, source: SourceFiles, engine: Path, load: LoadTest) -> LoadResult:
+        """Measures the engine through Triton under concurrent load."""
+        assert self._format.load_step
+        task = self._serving_task(source, engine).replace(load=load, verbose=False)
+        with self._subprocesses.take(self._format.load_step) as process:
+            process.run(task, self._assigned.assignment.timeout_seconds)
+            return LoadResult.model_validate_json(read_result(process.directory / LOAD_FILE))
 
     @at_stage(Stage.VERIFY)
     def compare(self, canary: RevisionFiles, baseline: RevisionFiles) -> Difference:
@@ -123,6 +154,11 @@ class GpuSteps:
                 found |= held
                 missing -= held.keys()
         return found
+
+    def _serving_task(self, source: SourceFiles, engine: Path) -> Task:
+        built = BuildResult.model_validate_json((engine / BUILT_FILE).read_bytes())
+        reference = reference_bytes(self._revision, built.instance_bytes, self._assigned.gpus[0].memory_mib << 20)
+        return self._task(source.model, reference).replace(samples=source.samples, engine=engine)
 
     def _task(self, source: Artifact, more_bytes: int = 0) -> Task:
         assignment = self._assigned.assignment

@@ -10,6 +10,7 @@ import psutil
 from enginefleet.api.revision import Revision
 
 _SOURCE_SIZE_FACTOR = 8
+_CALIBRATION_FACTOR = 4
 # The reference runs three rows, each with three FP32 tensors of scores for 16 heads.
 _ATTENTION_BYTES_PER_PAIR = 3 * 3 * 16 * 4
 _USED = re.compile(rb"^(?:RssAnon|RssShmem|VmSwap):\s+(\d+) kB", re.MULTILINE)
@@ -34,6 +35,11 @@ def reference_bytes(revision: Revision, instance_bytes: int, gpu_bytes: int) -> 
     shapes = (shapes.max for profiles in written for profile in profiles for shapes in profile.values())
     tokens = max((shape[1] for shape in shapes if len(shape) == 2), default=0)
     return min(2 * max(instance_bytes, 0) + _ATTENTION_BYTES_PER_PAIR * tokens**2, 2 * gpu_bytes)
+
+
+def calibration_bytes(source_bytes: int, samples_bytes: int) -> int:
+    """Returns the extra memory of a calibration, which holds the float and a quantized graph, and all samples."""
+    return _CALIBRATION_FACTOR * (source_bytes + samples_bytes)
 
 
 def used_bytes(processes: Iterable[psutil.Process]) -> int:

@@ -39,8 +39,14 @@ class SandboxedProcess:
     """A started subprocess that waits for its task, and its working directory."""
 
     directory: Path
-    run: Callable[[Task], None]
-    """Runs the task. It returns if the exit status is 0, whatever was printed, and otherwise raises the cause."""
+    _run: Callable[[Task, int | None], None]
+
+    def run(self, task: Task, timeout_seconds: int | None = None) -> None:
+        """Runs the task. It returns if the exit status is 0, whatever was printed, and otherwise raises the cause.
+
+        `timeout_seconds` can lower the sandbox's time limit.
+        """
+        self._run(task, timeout_seconds)
 
 
 @dataclass(frozen=True)
@@ -68,20 +74,21 @@ class Sandbox:
                 if process.returncode is None:  # it never got a task
                     self._kill(process)
 
-    def _run(self, process: subprocess.Popen[str], directory: Path, task: Task) -> None:
+    def _run(self, process: subprocess.Popen[str], directory: Path, task: Task, timeout_seconds: int | None) -> None:
         assert process.stdin is not None
         assert process.stdout is not None
         _chown_to_sandbox(*directory.iterdir())
         limit = min(filter(None, [task.memory_limit_bytes, self.memory_limit_bytes]), default=None)
+        seconds = min(timeout_seconds or self.timeout_seconds, self.timeout_seconds)
         with self.log.open("a+", errors="replace") as log:
             start = log.tell()
             reader = threading.Thread(target=self._copy_log, args=(process.stdout, log), daemon=True)
             reader.start()
             try:
                 with suppress(BrokenPipeError), process.stdin:
-                    limited = task.replace(timeout_seconds=self.timeout_seconds, memory_limit_bytes=limit)
+                    limited = task.replace(timeout_seconds=seconds, memory_limit_bytes=limit)
                     process.stdin.write(limited.model_dump_json(by_alias=True))
-                self._supervise(process, limit)
+                self._supervise(process, limit, seconds)
             finally:
                 self._kill(process)
                 reader.join(5)
@@ -115,8 +122,8 @@ class Sandbox:
         )
         return isolated(start) if self.isolate else start()
 
-    def _supervise(self, process: subprocess.Popen[str], limit: int | None) -> None:
-        deadline = time.monotonic() + self.timeout_seconds
+    def _supervise(self, process: subprocess.Popen[str], limit: int | None, seconds: int) -> None:
+        deadline = time.monotonic() + seconds
         while True:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(0.25)
@@ -124,7 +131,7 @@ class Sandbox:
             if self.cancelled.is_set():
                 raise CancelledError
             if time.monotonic() > deadline:
-                raise Failure(Reason.BUILD_TIMEOUT, f"killed at the time limit of {self.timeout_seconds} s")
+                raise Failure(Reason.BUILD_TIMEOUT, f"killed at the time limit of {seconds} s")
             # CUDA reserves far more address space than it uses, so an rlimit cannot do this.
             if limit and used_bytes(self._processes()) > limit:
                 setting = "agent.resources" if limit == self.memory_limit_bytes else "agent.buildMemoryBaseMiB"

@@ -41,7 +41,7 @@ def shared(node, monkeypatch):  # noqa: F811
         node.agent._pod_resources.latest = found
 
     monkeypatch.setattr(PodResourcesClient, "read", lambda self: self.latest)
-    monkeypatch.setattr("enginefleet.agent.jobs.benchmark.IDLE_SECONDS", 0)
+    monkeypatch.setattr("enginefleet.agent.allocation.idle.IDLE_SECONDS", 0)
     node.give = give
     give()
     return node

@@ -147,7 +147,7 @@ def test_with_an_unknown_device_claimed_builds_go_by_the_memory_in_use(node, kub
 def test_a_benchmark_stops_for_a_claim_of_an_unknown_device(node, kubelet, start, monkeypatch):
     start(dra=True, steady_speed=True)
     node.subprocesses(verify="sleep 60")
-    monkeypatch.setattr("enginefleet.agent.jobs.benchmark.IDLE_SECONDS", 1e-9)
+    monkeypatch.setattr("enginefleet.agent.allocation.idle.IDLE_SECONDS", 1e-9)
     polled(node)
     polled(node)  # the first look only finds the GPU idle
     job = node.agent._job

@@ -1,12 +1,10 @@
 """How an agent runs the comparison that it is ordered to. The step itself is a shell script here."""
 
-import json
-import time
-
 import pytest
 
 from enginefleet.api.gpunode import ComparisonOrder
 from tests.unit.agent.builders import assignment
+from tests.unit.agent.node import until
 from tests.unit.agent.test_reconciler import node  # noqa: F401
 
 FOUND = """echo '{"relativeError": 0.5}' >difference.json"""
@@ -18,21 +16,11 @@ def pair(node):  # noqa: F811
     node.old, node.new = (assignment(name, sources=[node.offer(name, len(name))], owner="m") for name in ("m", "mm"))
     node.assign(node.old, node.new)
     until(lambda: all(engine.state == "Ready" for engine in node.report().engines))
-    (node.directory / "tasks").touch()
-    (node.directory / "tasks").chmod(0o666)
     return node
 
 
-def until(condition):
-    deadline = time.monotonic() + 15
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return found
-
-
 def order(pair, script=FOUND, *, holds_baseline=True, **fields):
-    pair.subprocesses(compare=f'echo "[\\"$CUDA_VISIBLE_DEVICES\\", $task]" >>{pair.directory}/tasks; {script}')
+    pair.subprocesses(compare=f"{pair.recording('compare')}; {script}")
     comparison = ComparisonOrder(**{"id": "1", "gpu_class": "l4-sm89", "baseline": pair.old.revision} | fields)
     pair.assign(*[pair.old] * holds_baseline, pair.new.replace(comparison=comparison))
 
@@ -43,8 +31,7 @@ def result(pair):
 
 def runs(pair):
     """Returns the GPU of each run, and whether the canary and the serving revision had their engines."""
-    tasks = map(json.loads, (pair.directory / "tasks").read_text().splitlines())
-    return [(gpu, bool(task["engine"]), bool(task["baseline"]["engine"])) for gpu, task in tasks]
+    return [(gpu, bool(task["engine"]), bool(task["baseline"]["engine"])) for gpu, task in pair.runs("compare")]
 
 
 def test_both_engines_run_once_and_the_result_outlasts_the_agent(pair):

@@ -8,14 +8,18 @@ import pytest
 import urllib3
 from click.testing import CliRunner
 
+from enginefleet.api.gpunode import EngineReport, GpuNodeSpec
 from enginefleet.cli import cluster
 from enginefleet.cli.main import main
 from enginefleet.controller.cache.cluster import ClusterCache
+from enginefleet.controller.decide.status.build_logs import choose_log
 from enginefleet.controller.log_relay import LogRelay
+from enginefleet.controller.views import GpuNodeView
 from enginefleet.kube import kinds
 from enginefleet.kube.client import ApiError
 from enginefleet.transfer.certificate import create_certificate
 from enginefleet.transfer.server import TransferServer, base_url
+from tests.unit.agent.builders import assignment
 from tests.unit.controller.world import A100, L4, PERMANENT, SETTINGS, World, alike, serving
 
 
@@ -35,6 +39,25 @@ def test_the_token_goes_to_the_agent_and_not_to_a_pod_with_its_label(monkeypatch
 
     assert CliRunner().invoke(main, ["logs", "m"], catch_exceptions=False).stdout == "the log"
     assert "/namespaces/system/" in kube.read.call_args.args[0]
+
+
+def test_the_log_is_from_the_node_that_calibrates_or_did():
+    def chosen(calibrator, **attempts):
+        revision = world.status.target_revision
+        views = []
+        for name in ("a", "b"):
+            report = EngineReport(revision=revision, gpu_class="l4-sm89", state="Waiting")
+            if attempts:
+                report = report.replace(problem=PERMANENT, attempts=attempts[name])
+            job = assignment(calibrate="1" * (name == calibrator))
+            spec = GpuNodeSpec(revisions=[job.replace(revision=job.revision.replace(name=revision))])
+            views.append(
+                GpuNodeView(name, name, None, spec, {"default": world.agent("n000").replace(engines=[report])})
+            )
+        return choose_log(world.model, views, None, None).node
+
+    world = serving(alike(1), ["n000"])
+    assert [chosen(None), chosen("b"), chosen(None, a=0, b=1)] == ["a", "b", "b"]
 
 
 @pytest.fixture

@@ -17,6 +17,8 @@ class BuildLog:
     node: str
     agent: AgentReport
     engine: EngineReport
+    has_order: bool = False
+    """Whether the node is told to calibrate the model, or to search on this class."""
 
     @property
     def path(self) -> str:
@@ -40,7 +42,7 @@ def choose_log(
     revisions = {model.status.target_revision or model.status.serving_revision}
     revisions |= {entry.revision for entry in model.status.gpu_classes}
     builds = [
-        BuildLog(gpu_node.name, agent, engine)
+        BuildLog(gpu_node.name, agent, engine, _has_order(gpu_node, engine))
         for gpu_node in gpu_nodes
         for agent in gpu_node.agents.values()
         for engine in agent.engines
@@ -57,8 +59,17 @@ def choose_log(
     )
 
 
+def _has_order(gpu_node: GpuNodeView, engine: EngineReport) -> bool:
+    return any(
+        assignment.calibrate or any(order.gpu_class == engine.gpu_class for order in assignment.searches)
+        for assignment in gpu_node.assignments
+        if assignment.revision.name == engine.revision
+    )
+
+
 def _log_rank(build: BuildLog) -> tuple[object, ...]:
-    """Ranks failed builds first, then nodes that compiled, and last those that have not begun."""
+    """Ranks failed builds first, then nodes that calibrate or search, then those that compiled, and waits last."""
     engine = build.engine
     has_compiled = engine.origin == "Compiled" or engine.state == EngineState.BUILDING
-    return not engine.problem, not has_compiled, engine.state == EngineState.WAITING, build.node
+    failed = not engine.problem, not engine.attempts
+    return *failed, not build.has_order, not has_compiled, engine.state == EngineState.WAITING, build.node
