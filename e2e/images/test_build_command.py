@@ -5,6 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from e2e.harness.builder_cli import build
+from e2e.models import tiny
 from e2e.simulation import gpus, plan
 from enginefleet.cli.main import main
 from tests.onnx_models import dense, normal, parse, save, unknown_operator
@@ -81,3 +82,37 @@ def test_a_quantized_engine_is_judged_against_the_float_graph(tmp_path):
     assert done.json["problems"] == []
     assert done.json["measurements"]["comparedWith"].startswith("The float graph")
     assert 0.05 < done.json["measurements"]["relativeError"] < 0.4
+
+
+def classifier(tmp_path, *arguments, cards=None, **spec):
+    (job := tmp_path / "job").mkdir()
+    tiny.save_classifier_samples(job / "real.npz")
+    spec["validation"] = {"samplesUri": "hf://a/b/real.npz", **tiny.CLASSIFIER_VALIDATION}
+    model = save(tiny.classifier(), tmp_path / "m")
+    return build(job, model, "--samples=/job/real.npz", *arguments, spec=spec, cards=cards)
+
+
+@pytest.mark.long
+def test_auto_and_tuning_write_the_winners_repository(tmp_path):
+    slow = gpus.l4().but(pass_milliseconds=30)  # so that the GPU, and not Triton's Python backend, sets the pace
+    tuning = {"maxLatencyMs": 2000, "timeoutSeconds": 180}
+
+    done = classifier(tmp_path, "-ojson", cards=[slow], build={"precision": "auto"}, tuning=tuning)
+
+    assert done.status == 0, done.stdout + done.stderr
+    winner, trials = done.json["tuning"]["winner"], done.json["tuning"]["trials"]
+    (won,) = (trial for trial in trials if trial["verdict"].startswith("won"))
+    assert won["requestsPerSecond"] > 1.2 * trials[0]["requestsPerSecond"]
+    assert won["p99Ms"] <= tuning["maxLatencyMs"]
+    assert plan.read(done.out / "mine/1/model.plan").header.precision == winner["precision"]
+    assert f"max_batch_size: {winner['maxBatchSize']}" in (done.out / "mine/config.pbtxt").read_text()
+    assert winner["maxBatchSize"] > done.json["profiles"][0]["x"]["max"][0] == 8
+
+
+@pytest.mark.long
+def test_a_search_that_runs_out_of_time_leaves_a_repository(tmp_path):
+    done = classifier(tmp_path, build={"precision": "int8"}, tuning={"timeoutSeconds": 10})
+
+    assert done.status == 0, done.stdout + done.stderr
+    assert "The search " in done.stdout
+    assert plan.read(done.out / "mine/1/model.plan").header.precision == "int8"

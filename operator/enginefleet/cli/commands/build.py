@@ -1,9 +1,6 @@
 """`enginefleet build`: builds and verifies an engine as an agent would, on this machine's GPU."""
 
-import os
-import platform
 import shutil
-import threading
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
@@ -15,19 +12,29 @@ import click
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.revision import CONVERTER_VERSION, Revision
 from enginefleet.api.runtime import Plugin, Runtime
-from enginefleet.api.spec.accelerators import gpu_class_name
+from enginefleet.api.spec.build import QUANTIZED
+from enginefleet.api.tuning import SearchProgress, SearchResult, Trial
 from enginefleet.cli.onnx_file import batching_json, model_arguments, read_spec, report, require_samples, show_interface
+from enginefleet.cli.output import table_console
+from enginefleet.cli.tuning_table import trial_table
 from enginefleet.cli.validation.pins import check_pins
 from enginefleet.cli.validation.problem import problem_of
-from enginefleet.diagnosis import Failure
-from enginefleet.engine.task import ENGINE_DIRECTORY, MODEL_FILE, SAMPLES_FILE, VERIFIED_FILE, Task, VerificationResult
+from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.task import MODEL_FILE, SAMPLES_FILE, Task, VerificationResult
+from enginefleet.engine.tuning.driver import SearchJob, Steps, run_search
 from enginefleet.formats import FORMATS
-from enginefleet.serving.nvidia import Cuda, CudaError
 from enginefleet.transfer.tree import file_digest
 
 LOG_FILE = "build.log"
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path)
 _ONNX = FORMATS["onnx"]
+
+
+class _Search(SearchResult):
+    """A search's result with its trials, as `--output=json` gives them."""
+
+    gpu_class: str
+    trials: list[Trial]
 
 
 @click.command()
@@ -40,12 +47,13 @@ def build(
     """Compile and verify an ONNX file on this machine's GPU.
 
     Run it in the builder image. It uses the first visible GPU, verifies the engine through Triton, writes a Triton
-    model repository to OUT and its log to OUT/build.log, and exits 1 on a problem.
+    model repository to OUT and its log to OUT/build.log, and exits 1 on a problem. It also calibrates and tunes, if the
+    manifest asks for that.
     """
     if not (find_spec("tensorrt_bindings") and shutil.which("tritonserver")):
         raise click.ClickException("this command needs TensorRT and Triton: run it in the builder image")
     name, spec, problems = read_spec(manifest)
-    verified = None
+    verified = search = None
     if spec and not problems:
         require_samples(spec, samples)
         try:
@@ -53,17 +61,15 @@ def build(
             check_pins(spec, model)
             with TemporaryDirectory(prefix="enginefleet-") as scratch:
                 source = _copy_source(model, samples, Path(scratch))
-                gpu_class = _gpu_class() if spec.class_overrides else ""
-                task = Task.on_class(gpu_class, name, _revision(spec, samples, plugins), source)
-                task = task.replace(verbose=spec.build.verbose_log)
-                verified = _build_and_verify(task, spec.build.timeout_seconds, Path(scratch), out)
+                task = Task(model=name, revision=_revision(spec, samples, plugins), source=source)
+                verified, search = _build(task.replace(verbose=spec.build.verbose_log), spec, Path(scratch), out)
         except Failure as failure:
             problems = [problem_of(failure)]
             click.echo(f"Remedy: {failure.reason.remedy}", err=True)
         except OSError as error:
             raise click.ClickException(str(error)) from error
     if verified and not as_json:
-        _show(verified, out)
+        _show(verified, search, out)
     interface = verified.interface if verified else None
     report(
         problems,
@@ -71,15 +77,8 @@ def build(
         **batching_json(interface),
         interface=interface and interface.to_json(),
         measurements=verified and verified.measurements.to_json(),
+        tuning=search and search.to_json(),
     )
-
-
-def _gpu_class() -> str:
-    try:
-        device = Cuda().devices()[0]
-    except CudaError as error:
-        raise click.ClickException(f"classOverrides depend on the GPU, and none was found: {error}") from error
-    return gpu_class_name(device.name, device.sm, platform.machine())
 
 
 def _revision(spec: ModelSpec, samples: Path | None, plugins: Sequence[Path]) -> Revision:
@@ -110,41 +109,61 @@ def _copy_source(model: Path, samples: Path | None, scratch: Path) -> Path:
     return source
 
 
-def _build_and_verify(task: Task, timeout_seconds: int, scratch: Path, out: Path) -> VerificationResult:
-    """Builds and verifies the engine, and writes the repository only if it passes."""
-    from enginefleet.agent.sandbox.isolation import why_not_isolated
-    from enginefleet.agent.sandbox.runner import Sandbox
+def _build(task: Task, spec: ModelSpec, scratch: Path, out: Path) -> tuple[VerificationResult, _Search | None]:
+    """Calibrates, builds, verifies and tunes as the spec asks, and writes the repository only if the engine passes."""
+    from enginefleet.cli.local_gpu import LocalSteps, first_gpu, local_sandbox
 
+    revision = task.revision
+    gpu = first_gpu() if spec.class_overrides or spec.tuning or revision.quantized_precisions else None
+    if gpu and (unfit := _ONNX.why_not_gpu(revision, gpu)):
+        raise Failure(Reason(unfit.reason), unfit.message)
+    gpu_class = gpu.gpu_class if gpu else ""
+    limits = spec.search_limits(gpu_class)
     out.mkdir(parents=True, exist_ok=True)
     (out / LOG_FILE).write_text("")
-    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     say_once = cache(lambda phase: click.echo(phase, err=True))
-    # The file is the user's own, and `docker run` grants no right to make namespaces.
-    if failure := why_not_isolated():
-        say_once(f"Building without network isolation, since {failure.message}")
-    log, never = out / LOG_FILE, threading.Event()
-    sandbox = Sandbox([gpu], timeout_seconds, None, log, never, lambda _, at: say_once(at), isolate=not failure)
-
-    def run(module: str, task: Task) -> Path:
-        (directory := scratch / module).mkdir()
-        with sandbox.prepare(module, directory) as child:
-            child.run(task)
-        return directory
-
-    engine = run(_ONNX.build_step, task) / ENGINE_DIRECTORY
-    say_once("Verifying through Triton")
-    verified = VerificationResult.model_validate_json(
-        (run(_ONNX.verify_step, task.replace(engine=engine)) / VERIFIED_FILE).read_bytes()
+    steps = LocalSteps(
+        local_sandbox(gpu, spec.build.timeout_seconds, out / LOG_FILE, say_once), scratch, task, gpu_class
     )
+
+    is_quantized = revision.for_class(gpu_class).engine.precision in QUANTIZED
+    if is_quantized:
+        steps.calibrate()
+    engine = steps.build(revision)
+    say_once("Verifying through Triton")
+    verified, search = steps.verify(revision, engine), None
+    if gpu and limits:
+        if limits.precision:
+            try:
+                steps.calibrate()
+            except Failure as failure:  # the search can still try FP16
+                say_once(f"The calibration failed: {failure}")
+        job = SearchJob(revision, gpu_class, gpu.sm, gpu.usable_mib, limits, steps.calibration)
+        if (search := _search(job, steps)).winner:
+            revision = revision.with_setting(gpu_class, search.winner)
+            verified = steps.verify(revision, engine := steps.build(revision))
     verified.repository.write(out, engine, task.source, _copy)
-    return verified
+    return verified, search
+
+
+def _search(job: SearchJob, steps: Steps) -> _Search:
+    trials: list[Trial] = []
+
+    def note(progress: SearchProgress, message: str) -> None:
+        trials[:] = progress.trials
+        click.echo(f"Tuning: {message}", err=True)
+
+    return _Search(**dict(run_search(job, steps, note)), gpu_class=job.gpu_class, trials=trials)
 
 
 def _copy(target: Path, original: Path) -> None:
     shutil.copyfile(original, target)
 
 
-def _show(verified: VerificationResult, out: Path) -> None:
+def _show(verified: VerificationResult, search: _Search | None, out: Path) -> None:
+    if search:
+        table_console().print(trial_table(search.trials))
+        click.echo(f"The search {'failed' if search.failed else 'ended'} on {search.gpu_class}: {search.message}")
     show_interface(verified.interface)
     for name, comparison in (verified.interface.comparisons or {}).items():
         click.echo(f"Output {name}: {comparison}")
