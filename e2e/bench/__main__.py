@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
-from e2e.bench import diagnosis, fleet, prepare, router, scale, serving, sharing, sources, traffic
+from e2e.bench import diagnosis, fleet, prepare, router, scale, serving, sharing, sources, traffic, tuning
 from e2e.bench.autoscale import contest, traces
 from e2e.cluster.shell import BUILD
 
@@ -16,6 +16,7 @@ PARTS = {
     "router": router.measure,
     "autoscale": contest.measure,
     "sharing": sharing.measure,
+    "tuning": tuning.measure,
     "repository": sources.measure_rebuilds,
     "fetch": sources.measure_fetch,
     "scale": scale.measure,
@@ -37,6 +38,7 @@ TARGETS = {
     "autoscale_step_ratio": 2,
     "sharing_gpu_ratio": 1.25,
     "sharing_failed_requests": 0,
+    "tuning_trials_share": 0.25,
     "repository_rebuilds": 0,
     "fetch_ratio": 1.5,
     "agent_idle_mb": 120,
@@ -53,7 +55,13 @@ TARGETS = {
     "prepare_growth": 15,
     "diagnose_peak_mb": 200,
 }
-FLOORS = {"router_goodput_share": 0.9, "router_gain": 2.5, "overload_goodput_share": 0.9, "autoscale_on_time": 0.99}
+FLOORS = {
+    "router_goodput_share": 0.9,
+    "router_gain": 2.5,
+    "overload_goodput_share": 0.9,
+    "autoscale_on_time": 0.99,
+    "tuning_share": 0.95,
+}
 _SMOOTH_RISE = 0.25
 
 
