@@ -97,7 +97,8 @@ class _Search:
         try:
             space = self._start()
         except (Failure, _OutOfTimeError) as error:
-            return self._end(SearchResult(failed=True, message=f"the ordinary setting was not measured: {_why(error)}"))
+            message = f"the ordinary setting was not measured: {fitted(_why(error))}"
+            return self._end(SearchResult(failed=True, message=message))
         is_complete = self._explore(space)
         self._reserved = 0
         while (best := winner(space, self._trials)) and not best.verified:

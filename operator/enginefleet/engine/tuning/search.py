@@ -4,6 +4,7 @@ The search is a hill climb, one value at a time. It is replayed over the trials 
 missing, so the trials are its whole state.
 """
 
+import math
 from collections.abc import Sequence
 
 from enginefleet.api.spec.build import EnginePrecision
@@ -67,8 +68,8 @@ class _Replay:
         """Each batch costs a compile, so this takes double steps up, and then looks at the last one that it skipped."""
         batches = self._space.batches
         index = batches.index(best.setting.max_batch_size)
-        while index < len(batches) - 1 and (best.in_flight or 0) > best.setting.max_batch_size:
-            ahead = min(index + 2, len(batches) - 1)
+        while index < len(batches) - 1 and (room := self._room(best)) > batches[index]:
+            ahead = min(index + (2 if room > batches[index + 1] else 1), len(batches) - 1)
             trial = self._try(best.setting, max_batch_size=batches[ahead])
             if not self._gains(trial, best):
                 self._try(best.setting, max_batch_size=batches[index + 1])
@@ -76,23 +77,32 @@ class _Replay:
             best, index = trial, ahead
 
     def _climb_instances(self, best: Trial) -> None:
+        if not rate(self._space, best):  # no instance count makes a lone request faster
+            return
         counts = self._space.instance_counts
         index = counts.index(best.setting.instance_count)
         for side in (counts[index + 1 :], counts[:index][::-1]):
             for count in side:
                 trial = self._try(best.setting, instance_count=count)
-                if rate(self._space, best) and not self._gains(trial, best):
-                    break
-                if not rate(self._space, trial):
+                if not self._gains(trial, best):
                     break
                 best = trial
 
     def _climb_delay(self, best: Trial) -> None:
         """Tries a delay only where the latency limit keeps the queue too short to fill the batches."""
         setting = best.setting
-        if 1 < (best.in_flight or 0) < 2 * setting.max_batch_size * setting.instance_count:
-            for delay in self._space.delays[:0:-1][:2]:
-                self._try(setting, max_queue_delay_microseconds=delay)
+        if 1 < self._room(best) < 2 * setting.max_batch_size * setting.instance_count:
+            fastest = 0.0
+            for delay in self._space.delays[1:]:
+                found = rate(self._space, self._try(setting, max_queue_delay_microseconds=delay))
+                if found * NOISE < (fastest := max(fastest, found)):
+                    return
+
+    def _room(self, trial: Trial) -> float:
+        """Returns about how many requests can be in flight within the latency limit, at this trial's rate."""
+        if not (trial.in_flight and trial.p99_ms):
+            return 0
+        return trial.in_flight * (self._space.limits.max_latency_ms or math.inf) / trial.p99_ms
 
     def _gains(self, trial: Trial, over: Trial) -> bool:
         return worth(self._space, trial) > NOISE * worth(self._space, over)

@@ -1,11 +1,12 @@
 """Chooses the loads at which one setting is measured, and finds its goodput."""
 
 from collections.abc import Callable
+from statistics import fmean
 
 from enginefleet.engine.task import LoadPoint
 from enginefleet.engine.tuning.choice import NOISE
 
-_BISECTIONS = 5
+_BISECTIONS, _REPEATS = 5, 3
 _CLOSE_ENOUGH = 1.05
 
 
@@ -35,4 +36,7 @@ def best_load(measure: Callable[[int], LoadPoint], capacity: int, max_latency_ms
         else:
             within.append(point)
     top = max(point.requests_per_second for point in within)
-    return next(point for point in reversed(within) if point.requests_per_second * NOISE >= top)
+    best = next(point for point in reversed(within) if point.requests_per_second * NOISE >= top)
+    # The best of several noisy figures is too high, so the rate is measured afresh.
+    again = fmean(measure(best.in_flight).requests_per_second for _ in range(_REPEATS))
+    return best.replace(requests_per_second=float(f"{again:.4g}"))
