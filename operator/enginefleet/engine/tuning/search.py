@@ -90,19 +90,24 @@ class _Replay:
 
     def _climb_delay(self, best: Trial) -> None:
         """Tries a delay only where the latency limit keeps the queue too short to fill the batches."""
-        setting = best.setting
-        if 1 < self._room(best) < 2 * setting.max_batch_size * setting.instance_count:
-            fastest = 0.0
-            for delay in self._space.delays[1:]:
-                found = rate(self._space, self._try(setting, max_queue_delay_microseconds=delay))
-                if found * NOISE < (fastest := max(fastest, found)):
-                    return
+        space, fastest = self._space, None
+        if not (rate(space, best) and self._room(best) < 2 * best.setting.max_batch_size):
+            return
+        for delay in space.delays[1:]:
+            trial = self._try(best.setting, max_queue_delay_microseconds=delay)
+            if not fastest or rate(space, trial) > rate(space, fastest):
+                fastest = trial
+            elif rate(space, trial) * NOISE < rate(space, fastest):
+                break
+        if fastest and rate(space, fastest) > rate(space, best):
+            self._climb_batch(fastest)  # a delay gathers larger batches
 
     def _room(self, trial: Trial) -> float:
-        """Returns about how many requests can be in flight within the latency limit, at this trial's rate."""
+        """Returns about how many requests each instance can have within the latency limit, at this trial's rate."""
         if not (trial.in_flight and trial.p99_ms):
             return 0
-        return trial.in_flight * (self._space.limits.max_latency_ms or math.inf) / trial.p99_ms
+        limit = self._space.limits.max_latency_ms or math.inf
+        return trial.in_flight / trial.setting.instance_count * limit / trial.p99_ms
 
     def _gains(self, trial: Trial, over: Trial) -> bool:
         return worth(self._space, trial) > NOISE * worth(self._space, over)
