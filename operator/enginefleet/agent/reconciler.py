@@ -177,6 +177,8 @@ class Agent:
         held = sum(manifest.revision == assignment.revision.name for manifest in self._cache.published.manifests())
         self._slot.job = None
         self._allocator.unlock(pods_are_waiting=assignment.urgent and held >= len(assignment.engines))
+        if job.gives_way and job.gpu_uuids:  # the memory that it had must not keep a build waiting
+            self._discovery.expire()
         if isinstance(job, BenchmarkJob):
             if not job.cancelled.is_set():
                 self._benchmarks.finish(job.assigned)

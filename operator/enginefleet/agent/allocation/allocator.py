@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from enginefleet.agent.allocation.choice import GpuAllocations, ReserveGpus, UseGpus, choose_gpu
+from enginefleet.agent.allocation.choice import IDLE_SHARE, GpuAllocations, ReserveGpus, UseGpus, choose_gpu
 from enginefleet.agent.allocation.gpu_memory import GpuMemoryTracker
 from enginefleet.agent.allocation.pod_resources import PodResourcesClient
 from enginefleet.agent.assigned import AssignedEngine, EngineWait
@@ -88,11 +88,15 @@ class GpuAllocator:
         """Locks one of these idle GPUs without reserving it, or returns why none will do."""
         wait = EngineWait(WaitReason.QUEUED, "another runtime is using the GPU", is_timed=True)
         for gpu in (gpu for gpu in assigned.gpus if gpu.uuid in idle):
+            free = inventory.free_bytes.get(gpu.uuid)
             found = self._choose(replace(assigned, gpus=[gpu]), inventory, may_reserve=False)
-            if isinstance(found, EngineWait):
+            if free is not None and not gpu.unified_memory and free < IDLE_SHARE * (gpu.usable_mib << 20):
+                wait = EngineWait(WaitReason.GPU, "waits for a GPU, since a process that belongs to no pod uses it")
+            elif isinstance(found, EngineWait):
                 wait = found
             elif isinstance(found, UseGpus) and not found.is_shared and self.lock_without_reserving(found.gpu_uuids):
-                return found
+                # Unified memory is the node's, which its other pods need too.
+                return replace(found, available_bytes=free if gpu.unified_memory else None)
         return wait
 
     def is_taken(self, uuids: Collection[str]) -> bool:

@@ -12,7 +12,7 @@ from enginefleet.formats import FORMATS
 
 DRA_DRIVER = "gpu.nvidia.com"
 CONTEXT_BYTES = 1 << 30  # a CUDA context and the builder's kernels
-_IDLE_SHARE = 0.9
+IDLE_SHARE = 0.9
 _TRITON_CONTAINER = "triton"
 
 
@@ -120,7 +120,7 @@ def choose_gpu(
     revision, count = assigned.revision, assigned.revision.gpus_per_pod
     estimate = CONTEXT_BYTES + FORMATS[revision.format].build_bytes(revision, assigned.assignment.source_bytes)
     # It is only an estimate, so an idle GPU gets to try rather than wait for memory that it will never have.
-    needed = min(estimate, int(_IDLE_SHARE * (assigned.gpus[0].memory_mib << 20)) or estimate)
+    needed = min(estimate, int(IDLE_SHARE * (assigned.gpus[0].memory_mib << 20)) or estimate)
     needed_beside = max(estimate, budget.known_need_bytes)
 
     def free(gpu: Gpu) -> int:
@@ -131,7 +131,7 @@ def choose_gpu(
         return budget.available_bytes(gpu, known) if known is not None and serves(gpu) else known
 
     def serves(gpu: Gpu) -> bool:
-        in_use = gpu.uuid in allocations.serving if allocations else free(gpu) < _IDLE_SHARE * (gpu.memory_mib << 20)
+        in_use = gpu.uuid in allocations.serving if allocations else free(gpu) < IDLE_SHARE * (gpu.memory_mib << 20)
         return in_use or gpu.uuid in budget.promised_gpus
 
     def fits(gpu: Gpu) -> bool:

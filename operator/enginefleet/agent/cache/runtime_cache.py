@@ -20,6 +20,10 @@ CALIBRATION_LOG = "calibration"  # in place of a GPU class, whose name ends in i
 _SPARE_BYTES = 256 << 20
 
 
+def search_log(gpu_class: str) -> str:
+    return f"{gpu_class}-search"
+
+
 def choose_evictions(entries: Sequence[CacheEntry], needed: Collection[str], shortfall: int) -> list[CacheEntry] | None:
     """Returns the least recently used entries that free `shortfall` bytes, or None if even all of them would not."""
     chosen = []
@@ -129,15 +133,15 @@ class RuntimeCache:
         return None
 
     def _whole_log(self, owner: str, revision: str, gpu_class: str) -> Path:
-        """Returns the class's log, joined with the calibration's if this node ran that. The later one comes last."""
-        log, calibration = (self.log(owner, revision, name) for name in (gpu_class, CALIBRATION_LOG))
-        if not log.exists():
-            return calibration
-        with suppress(OSError):
-            parts = sorted({calibration, log}, key=lambda part: part.stat().st_mtime)
-            self.scratch.write(whole := log.with_suffix(".whole"), b"".join(part.read_bytes() for part in parts))
-            return whole
-        return log
+        """Returns the build's log, joined in order of time with the calibration's and the search's."""
+        logs = [self.log(owner, revision, name) for name in (gpu_class, CALIBRATION_LOG, search_log(gpu_class))]
+        found = [log for log in logs if log.exists()] or logs[:1]
+        if len(found) > 1:
+            with suppress(OSError):  # on a full disk, one log is better than none
+                parts = (log.read_bytes() for log in sorted(found, key=lambda log: log.stat().st_mtime))
+                self.scratch.write(whole := logs[0].with_suffix(".whole"), b"".join(parts))
+                return whole
+        return found[0]
 
     def _private(self, name: str) -> Path:
         (self._directory / name).mkdir(0o700, exist_ok=True)

@@ -83,10 +83,15 @@ class GpuDiscovery:
             self._discovered_at = time.monotonic()
         return self._inventory
 
+    def expire(self) -> None:
+        """Makes the next call probe again."""
+        self._discovered_at = float("-inf")
+
     def recheck(self, uuids: Collection[str]) -> None:
         """Discards the cached checks of these GPUs, after a job has failed on them."""
         self._passed = {key: answer for key, answer in self._passed.items() if key[0] not in uuids}
-        self._discovered_at, self._after_a_fault = float("-inf"), True
+        self._after_a_fault = True
+        self.expire()
 
     def _with_grace_period(self, found: Inventory) -> Inventory:
         """Keeps the GPUs that a failed probe hides, unless it keeps failing or confirms why a job has just failed."""

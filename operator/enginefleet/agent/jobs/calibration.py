@@ -4,6 +4,7 @@ import logging
 
 from enginefleet.agent.cache.runtime_cache import CALIBRATION_LOG
 from enginefleet.agent.jobs.engine_job import EngineJob
+from enginefleet.agent.jobs.errors import DISK_REASONS
 from enginefleet.agent.jobs.gpu_steps import GpuSteps
 from enginefleet.agent.jobs.orders import OrderTracker
 from enginefleet.api.calibration import Calibration, Recipe
@@ -50,9 +51,9 @@ class CalibrationTracker(OrderTracker[Calibration]):
 
 def _is_final(problem: Problem, attempts: int) -> bool:
     """A copy or a disk may recover. The step does the same work each time, so it gets few tries, and one timeout."""
-    is_step = problem.stage == Stage.BUILD and problem.reason != Reason.DISK_FULL
-    is_spent = is_step and (problem.reason == Reason.BUILD_TIMEOUT or attempts >= _STEP_ATTEMPTS)
-    return is_spent or not problem.transient
+    if problem.stage != Stage.BUILD or problem.reason in DISK_REASONS:
+        return False
+    return not problem.transient or problem.reason == Reason.BUILD_TIMEOUT or attempts >= _STEP_ATTEMPTS
 
 
 def _failed(revision: Revision, problem: Problem) -> Calibration:

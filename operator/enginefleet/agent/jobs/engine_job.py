@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from enginefleet.agent.allocation.choice import CONTEXT_BYTES, UseGpus
 from enginefleet.agent.assigned import AssignedEngine
@@ -80,6 +81,10 @@ class EngineJob(threading.Thread):
     def _log_name(self) -> str:
         return self.assigned.gpu_class
 
+    @property
+    def _log(self) -> Path:
+        return self._cache.log(self.assigned.owner, self.assigned.assignment.revision.name, self._log_name)
+
     def run(self) -> None:
         try:
             with (
@@ -99,7 +104,7 @@ class EngineJob(threading.Thread):
             self._on_change()
 
     def _sandbox(self) -> Sandbox:
-        log = self._cache.log(self.assigned.owner, self.assigned.assignment.revision.name, self._log_name)
+        log = self._log
         log.parent.mkdir(parents=True, exist_ok=True)
         with log.open(self._log_mode) as file:
             print(f"{self.assigned}, using {', '.join(self.gpu_uuids) or 'no GPU'}", file=file)

@@ -35,5 +35,5 @@ class OrderTracker(Generic[_Result]):
     def _count_failure(self, key: str, problem: Problem) -> int:
         """Starts the back-off, and returns the number of failed attempts."""
         attempts = self._failures[key].attempts + 1 if key in self._failures else 1
-        self._failures[key] = LastFailure(problem, "", attempts, time.monotonic())
+        self._failures[key] = LastFailure(problem.replace(transient=True), "", attempts, time.monotonic())
         return attempts

@@ -3,19 +3,21 @@
 import logging
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from enginefleet.agent.assigned import AssignedEngine
 from enginefleet.agent.cache.artifacts import Artifact
+from enginefleet.agent.cache.runtime_cache import search_log
 from enginefleet.agent.jobs.copying import Copier, SourceFiles
 from enginefleet.agent.jobs.errors import JobError
 from enginefleet.agent.jobs.gpu_steps import GpuSteps
 from enginefleet.agent.jobs.idle_job import IdleGpuJob
 from enginefleet.agent.jobs.orders import OrderTracker
 from enginefleet.agent.jobs.publishing import check_plugins
+from enginefleet.agent.sandbox.runner import LOG_LIMIT_BYTES
 from enginefleet.agent.watchdog import CancelledError
 from enginefleet.api.gpunode import AgentReport
 from enginefleet.api.revision import Revision
@@ -48,14 +50,18 @@ class TuningJob(IdleGpuJob):
         assert self.assigned.search
         return self.assigned.search
 
+    @property
+    def _log_name(self) -> str:
+        return search_log(self.assigned.gpu_class)
+
     def _run_steps(self, steps: GpuSteps) -> None:
         assigned, gpu = self.assigned, self.assigned.gpus[0]
         revision = assigned.assignment.revision
         self._watchdog.run("hashing the plugins", partial(check_plugins, revision.runtime))
         source = self._copier.required_source("the model")
-        search = SearchJob(
-            revision, gpu.gpu_class, gpu.sm, gpu.usable_mib, self.order.limits, assigned.calibration, self.order.earlier
-        )
+        memory_mib = min(gpu.usable_mib, (self._gpu.available_bytes or gpu.usable_mib << 20) >> 20)
+        limits, earlier = self.order.limits, self.order.earlier
+        search = SearchJob(revision, gpu.gpu_class, gpu.sm, memory_mib, limits, assigned.calibration, earlier)
         candidates = _CandidateSteps(partial(self._step, steps), self._cached, source, self._gpu.workspace_mib)
         self.result = run_search(search, candidates, partial(self._note, time.monotonic()))
         logger.info("%s: the search has ended: %s", assigned, self.result.message)
@@ -68,6 +74,9 @@ class TuningJob(IdleGpuJob):
             self._turn_is_over = True
         self.trials, self.message = trials, message[:200]
         self._on_change()
+        # Each step may fill a log, and logs count towards no quota.
+        with suppress(OSError), self._log.open("w" if self._log.stat().st_size > LOG_LIMIT_BYTES else "a") as log:
+            print(f"Tuning: {message}", file=log)
 
     @contextmanager
     def _step(self, steps: GpuSteps, revision: Revision, seconds: int) -> Iterator[GpuSteps]:

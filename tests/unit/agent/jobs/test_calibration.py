@@ -93,6 +93,14 @@ def test_a_step_that_keeps_failing_becomes_the_recipes_problem(node, monkeypatch
     assert (node.report().engines[0].problem, node.report().engines[0].attempts) == (problem, 1)
 
 
+@pytest.mark.parametrize("reason", ["DiskFull", "CacheNotWritable"])
+def test_a_fault_of_the_disk_is_never_stored_as_the_models(node, monkeypatch, reason):
+    monkeypatch.setattr("enginefleet.agent.assigned._FIRST_DELAY_SECONDS", 0)
+    order(node, f"""echo '{{"reason": "{reason}", "message": "no", "evidence": []}}' >failure.json; exit 1""")
+    until(lambda: node.report().calibrations[0].calibration or len(node.runs("calibrate")) > 4)
+    assert node.report().calibrations[0].calibration is None
+
+
 def test_a_failed_copy_backs_off(node):
     model = order(node)
     node.assign(model.replace(sources=[model.sources[0].replace(url=f"{model.sources[0].url}-gone")]))

@@ -12,7 +12,7 @@ from enginefleet.engine.task import LoadResult
 from tests.unit.agent.allocation.test_gpu_sharing import builds, shared, verifies
 from tests.unit.agent.allocation.test_gpu_use import change_card
 from tests.unit.agent.builders import COMPILE, assignment
-from tests.unit.agent.jobs.test_calibration import RECIPE, REFUSED, in_precision, with_recipes
+from tests.unit.agent.jobs.test_calibration import RECIPE, REFUSED, in_precision, log, with_recipes
 from tests.unit.agent.node import until
 from tests.unit.agent.test_reconciler import node
 
@@ -23,8 +23,10 @@ BUILD = f"""{builds(0)}; echo '{{"profiles": []}}' >engine/decisions.json"""
 HANGS = "exec sleep 60"
 
 
-def answers(rate):
-    return f"echo '{LoadResult(in_flight=1, requests_per_second=rate, p99_ms=1).model_dump_json()}' >load.json"
+def answers(rate, **fields):
+    return (
+        f"echo '{LoadResult(in_flight=1, requests_per_second=rate, p99_ms=1, **fields).model_dump_json()}' >load.json"
+    )
 
 
 def steps(node, plain=answers(100), fp16=answers(200), int8=answers(150)):  # noqa: B008
@@ -133,6 +135,37 @@ def test_it_gives_way_and_goes_on_from_its_trials(shared, model, rival):
     assert precisions(shared, "load") == [None, "fp16", "int8", "int8"]
 
 
+def test_a_build_does_not_find_the_memory_taken_that_the_search_has_given_up(shared, model):
+    shared.restart(shared.report(), probe_seconds=600)
+    shared.give(idle=True)
+    job = measuring_int8(shared, model)
+    change_card(shared, free_bytes=1 << 20)
+    shared.agent._discovery.inventory(0)
+    shared.assign(model, assignment("next", sources=[shared.offer("next", 9)]))
+    assert shared.report().engines[1].reason == "Queued"
+    job.join(5)
+    change_card(shared, free_bytes=20 << 30)
+    assert shared.report().engines[1].reason == "ReservingGpu"
+
+
+def test_its_log_follows_the_builds_and_stays_bounded(shared, model, monkeypatch):
+    monkeypatch.setattr("enginefleet.agent.jobs.search.LOG_LIMIT_BYTES", 1000)
+    built = log(shared)
+    steps(shared, plain=f"seq 1000; {answers(100)}")
+    shared.assign(model)
+    until(lambda: search(shared).result)
+    assert log(shared).startswith(built)
+    assert "Tuning: measuring fp16" in log(shared)
+    assert len(log(shared)) < 2000
+
+
+def test_on_unified_memory_it_takes_no_more_than_is_free(shared, model):
+    change_card(shared, unified_memory=True, free_bytes=4 << 30)
+    steps(shared, fp16=answers(200, memory_mib=8 << 10))
+    shared.assign(model)
+    assert until(lambda: search(shared).result).winner.precision == "int8"
+
+
 def test_a_search_that_is_called_off_leaves_no_plan(shared, model):
     job = measuring_int8(shared, model)
     assert len(shared.cache.engines.entries()) == 3
@@ -192,13 +225,13 @@ def test_a_candidate_that_does_not_fit_the_cache_evicts_nothing_in_use(shared, m
         ("exclusive", "exclusive-process mode"),
         ("kubelet", "pod-resources API"),
         ("unknown claim", "MIG instance"),
-        ("memory", "MiB free"),
+        ("memory", "a process that belongs to no pod"),
         ("class", "no usable GPU"),
         ("rollout", "stayed idle"),
     ],
 )
 def test_it_says_why_it_does_not_run(shared, model, monkeypatch, obstacle, words):
-    change_card(shared, **{"exclusive": {"exclusive": True}, "memory": {"free_bytes": 1 << 20}}.get(obstacle, {}))
+    change_card(shared, **{"exclusive": {"exclusive": True}, "memory": {"free_bytes": 15 << 30}}.get(obstacle, {}))
     if obstacle in ("kubelet", "unknown claim"):
         shared.agent._pod_resources.latest = None if obstacle == "kubelet" else GpuAllocations(is_partial=True)
     if obstacle == "rollout":
