@@ -126,6 +126,14 @@ rules:
       A pod of {{ $labels.namespace }}/{{ $labels.model }} was restarted in the last hour: {{ $labels.reason }}.
       Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
 
+  - alert: TuningFailed
+    by: [namespace, model, gpu_class, reason]
+    expr: enginefleet_model_tuning_failed
+    summary: A model's search for a faster setting has failed, so the earlier setting serves.
+    description: >-
+      The tuning of {{ $labels.namespace }}/{{ $labels.model }} failed on {{ $labels.gpu_class }}.
+      Run `enginefleet explain {{ $labels.model }} -n {{ $labels.namespace }}`.
+
   # No `by`: this and the next four come from the pods and the routers, and do not depend on the operator.
   - alert: ModelAnswersOnlyErrors
     expr: >-

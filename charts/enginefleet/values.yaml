@@ -226,6 +226,7 @@ monitoring:
     CanaryWithdrawn: {enabled: true, for: 1m, severity: warning}
     ModelAccessBroken: {enabled: true, for: 2m, severity: critical}
     ServerRestarted: {enabled: true, for: 1m, severity: warning}
+    TuningFailed: {enabled: true, for: 5m, severity: info}
     ModelAnswersOnlyErrors: {enabled: true, for: 3m, severity: critical}
     # `abovePercent` is the share of requests that may fail.
     RouterServerErrors: {enabled: true, for: 5m, severity: critical, abovePercent: 5}

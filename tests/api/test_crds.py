@@ -52,7 +52,18 @@ BAD = [
     ("spec.replica: 3", "spec.replica"),
     ("spec.storage_uri: s3://bucket/key", "spec.storage_uri"),
     ("spec.build: fp16", "spec.build"),
-    ("spec.build.precision: int8", "spec.build.precision"),
+    ("spec.build.precision: int4", "spec.build.precision"),
+    ("spec.build.precision: int8", "spec.validation"),
+    (
+        "spec: {storageUri: 's3://b/m', build: {precision: auto}, validation: {samplesUri: '', samples: []}}",
+        "spec.validation",
+    ),
+    ("spec.classOverrides: [{selector: {products: [L4]}, precision: fp8}]", "spec.validation"),
+    (f"spec: {{{_REPOSITORY}, storageUri: 's3://bucket', build: {{precision: auto}}}}", "spec.build"),
+    (f"spec: {{{_REPOSITORY}, storageUri: 's3://bucket', tuning: {{}}}}", "spec.tuning"),
+    (f"spec: {{{_CHECKPOINT}, tuning: {{enabled: true}}}}", "spec.tuning"),
+    ("spec.tuning.maxLatencyMs: 0", "spec.tuning.maxLatencyMs"),
+    ("spec.validation.minCosine: 99", "spec.validation.minCosine"),
     ("spec.build.precision: FP16", "spec.build.precision"),
     ("spec.build.maxBatchSize: 0", "spec.build.maxBatchSize"),
     ("spec.build.maxBatchsize: 8", "spec.build.maxBatchsize"),
@@ -100,6 +111,7 @@ BAD = [
     ("metadata.annotations: {a b: c}", "metadata.annotations.a b"),
 ]
 GOOD = [
+    "spec: {storageUri: 's3://b/m', build: {precision: auto}, tuning: {}, validation: {samplesUri: 's3://b/s.npz'}}",
     "spec.replicas: 0",
     "spec.build: null",
     "spec.build.llm: {}",

@@ -47,6 +47,7 @@ CASES = [
     failure("ModelAccessBroken", "Access", "TokenSecretMissing", gpu_class=""),
     failure("CanaryWithdrawn", "Verify", "CanaryDiffers", fires_after=1, gpu_class=""),
     Case("ServerRestarted", "model_restarted", MODEL | {"reason": "IllegalMemoryAccess"}, 1),
+    Case("TuningFailed", "model_tuning_failed", MODEL | {"gpu_class": "l4", "reason": "TuningFailed"}, 5),
     Case("AgentSilent", "agent_up", AGENT, 15, 0),
 ]
 ROUTED = CLASS | {"release": "abc"}

@@ -11,6 +11,7 @@ from enginefleet.api.spec.build import MAX_PROFILES, EngineOptions, EnginePrecis
 
 MAX_TRIALS = 40
 LONGEST_VERDICT = 200
+TUNING_FAILED = "TuningFailed"
 
 
 class Setting(Schema):

@@ -14,6 +14,7 @@ from enginefleet.api.gpunode import EngineState
 from enginefleet.api.names import RUNTIME_LABEL
 from enginefleet.api.phases import is_asleep
 from enginefleet.api.problem import Stage
+from enginefleet.api.tuning import TUNING_FAILED, TuningState
 from enginefleet.api.waits import WaitReason
 from enginefleet.controller.cache.cluster import ClusterCache
 from enginefleet.controller.cache.index import Index
@@ -41,6 +42,7 @@ GAUGES = {
     "model_rollout_blocked": ((*_MODEL, "reason"), "1 while old pods serve, and a change finds no GPU or node."),
     "model_wait_overdue": ((*_MODEL, "reason"), "1 while a wait has lasted longer than is normal."),
     "model_restarted": ((*_MODEL, "reason"), "1 for an hour after a server has crashed and come back."),
+    "model_tuning_failed": ((*_MODEL, "gpu_class", "reason"), "1 while the class's search has failed."),
     "model_failure": ((*_CLASS, "stage", "reason"), "1 for each current failure."),
     "model_canary_difference": (
         (*_MODEL, "release"),
@@ -119,6 +121,8 @@ def _model_samples(plan: PlanRecord) -> Iterator[Sample]:
     else:
         yield from (("model_wait_overdue", (*model, f.reason), 1) for f in plan.failures if f.reason in _WAITS)
     yield from (("model_restarted", (*model, w.reason), 1) for w in status.warnings or [] if w.reason in _REASONS)
+    failed_searches = (record.name for record in status.tuning or [] if record.state is TuningState.FAILED)
+    yield from (("model_tuning_failed", (*model, name, TUNING_FAILED), 1) for name in failed_searches)
     difference = status.history.canary_difference
     is_undecided = difference and difference.release == status.target_release != status.serving_release
     if difference and is_undecided and difference.smallest_limit is not None:

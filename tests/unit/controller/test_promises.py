@@ -21,9 +21,11 @@ from enginefleet.api.names import (
 from enginefleet.api.waits import WaitReason
 from enginefleet.kube import kinds
 from tests.unit.controller.right_weights import RightWeights
+from tests.unit.controller.toy.agents import WRONG_ANSWERS
 from tests.unit.controller.toy.cluster import Cluster, fate
 from tests.unit.controller.toy.kubernetes import is_ready
 from tests.unit.controller.toy.sharing import GPU, MECHANISMS, SharingCluster
+from tests.unit.controller.toy.tuning import winner
 from tests.unit.controller.world import A100, L4, TOO_OLD, TWO_RUNTIMES, V100
 
 MODELS = {"m": "team", "sibling": "team", "stranger": "others"}
@@ -316,6 +318,28 @@ class SharedHistory(RandomHistory):
         return self.random.choice([3000, 7000, 11000, 11000, 14000])
 
 
+class TunedHistory(RandomHistory):
+    """The model `m` is tuned, on a cluster with GPUs to spare. Its searches and their results may fail."""
+
+    subjects = ("m", "m", "sibling")
+
+    def __init__(self, seed):
+        super().__init__(seed, nodes={"spare-a": [A100] * 3, "spare-l": [L4] * 3}, tuning={})
+        self.new_results("m")
+
+    def events(self):
+        return [*super().events(), *[self.new_results, self.edit_tuning] * 3]
+
+    def new_results(self, _):
+        tuning, results = self.cluster.agents.tuning, [winner(), winner(batch=64), {"failed": True, "message": "no"}]
+        tuning.results = {gpu.gpu_class: self.random.choice(results) for gpu in (A100, L4)}
+        tuning.problems = {L4.gpu_class: self.random.choice([None, None, WRONG_ANSWERS])}
+        return tuning.results, tuning.problems
+
+    def edit_tuning(self, _):
+        return self._edit("m", {"tuning": {"enabled": self.random.random() < 0.8, "maxLatencyMs": len(self.log) + 1}})
+
+
 def live_through(history):
     for _ in range(STEPS):
         history.step()
@@ -327,6 +351,12 @@ def live_through(history):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_promises_hold_through_a_random_history(seed, monkeypatch):
     live_through(RoutedHistory(seed, monkeypatch) if seed % 3 == 2 else RandomHistory(seed))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", LONG_SEEDS)
+def test_the_promises_hold_while_a_model_is_tuned(seed):
+    live_through(TunedHistory(seed))
 
 
 @pytest.mark.parametrize("mechanism", MECHANISMS)

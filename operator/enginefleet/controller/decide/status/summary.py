@@ -11,7 +11,7 @@ from enginefleet.api.names import RETRY_ANNOTATION
 from enginefleet.api.phases import Phase, phase_of
 from enginefleet.api.problem import Stage
 from enginefleet.api.protocols import HTTP_PORT, protocol_named
-from enginefleet.api.tuning import ClassTuning, TuningState
+from enginefleet.api.tuning import TUNING_FAILED, ClassTuning, TuningState
 from enginefleet.controller.decide.common.pod_problems import recent_crashes
 from enginefleet.controller.decide.placement.class_status import SKIPPED, class_statuses, unknown_preferences
 from enginefleet.controller.decide.placement.state import Placement
@@ -126,7 +126,7 @@ def _warnings(decisions: Decisions) -> list[Notice]:
         "TritonPodsAdmitted": way_round_routers(decisions.workload),
         "InvalidGpuPrice": invalid_price(decisions.scaling, decisions.workload),
         "SharingBelowMeasured": too_little_memory(decisions.rollout.target),
-        "TuningFailed": _failed_searches(decisions.tuning),
+        TUNING_FAILED: _failed_searches(decisions.tuning),
         Reason.UNPINNED_FILES.value: model_format.unpinned_files(spec, source.model_digest or source.digest)
         if source
         else None,

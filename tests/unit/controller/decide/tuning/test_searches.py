@@ -6,6 +6,7 @@ from enginefleet.api.names import RETRY_ANNOTATION, REVISION_LABEL
 from enginefleet.api.tuning import TuningState
 from enginefleet.controller.decide.tuning.adoption import POSTPONEMENT
 from enginefleet.controller.manifests.router import ROUTES_ANNOTATION
+from enginefleet.controller.metrics import samples_of
 from enginefleet.kube import kinds
 from tests.unit.controller.toy import kubernetes
 from tests.unit.controller.toy.agents import WRONG_ANSWERS
@@ -158,6 +159,7 @@ def test_a_failure_costs_nothing_and_is_retried_on_request(fault):
     assert (states(cluster), batches(cluster)) == ({SMALL: "Failed", LARGE: "Tuned"}, {LARGE: 64})
     assert (cluster.fewest_serving["m"], cluster.alerts(), cluster.reason()) == (2, set(), None)
     assert [notice.reason for notice in cluster.status().warnings] == ["TuningFailed"]
+    assert ("model_tuning_failed", ("team", "m", SMALL, "TuningFailed"), 1) in samples_of(cluster.cache.index)
 
     tuning.results[SMALL], tuning.problems, tuning.trials = winner(batch=128), {}, []
     cluster.edit(annotations={RETRY_ANNOTATION: "1"})
