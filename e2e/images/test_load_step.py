@@ -7,34 +7,34 @@ from e2e.images import product
 from e2e.models import tiny
 from e2e.simulation import gpus, libraries
 from enginefleet.engine.task import LOAD_FILE, SAMPLES_FILE, LoadResult, LoadTest
-from tests.onnx_models import parse, save
+from tests.onnx_models import dense, parse, save
 from tests.unit.engine.specs import task
 
 pytestmark = pytest.mark.long
 
-PASS_MS = 40
+PASS_MS, PYTHON = 40, "/opt/enginefleet/bin/python"
 
 
-def measured(job, model, tests, **revision):
+def measured(job, model, tests, pass_milliseconds=PASS_MS, **revision):
     """Builds the model, and runs each load test on it."""
-    card = gpus.l4().but(pass_milliseconds=PASS_MS)
+    card = gpus.l4().but(pass_milliseconds=pass_milliseconds)
     gpus.Fixture((card,)).write(job / "gpus.json")
     save(model, job / "source")
-    tiny.save_classifier_samples(job / "source" / SAMPLES_FILE)
     building = task("/job/source", **revision)
+    if building.revision.validation.samples_uri:
+        tiny.save_classifier_samples(job / "source" / SAMPLES_FILE)
     steps = [("build", building)]
     steps += [("load", building.replace(engine=building.source.parent / "0/engine", load=test)) for test in tests]
     for index, (_, given) in enumerate(steps):
         (job / str(index)).mkdir()
         (job / f"{index}.json").write_text(given.model_dump_json())
     script = " && ".join(
-        f"cd /job/{index} && $PYTHON -m enginefleet.engine.onnx.{step} <../{index}.json >log 2>&1"
+        f"cd /job/{index} && {PYTHON} -m enginefleet.engine.onnx.{step} <../{index}.json >log 2>&1"
         for index, (step, _) in enumerate(steps)
     )
     volumes = {job: "/job", libraries.driver(libraries.for_images): "/driver:ro"}
     environment = {"LD_LIBRARY_PATH": "/driver", gpus.PATH_VARIABLE: "/job/gpus.json"}
-    python = 'PYTHON=$(dirname "$(readlink -f "$(command -v enginefleet)")")/python; '
-    run_in(product.builder_image(), volumes, environment, "sh", "-c", python + script)
+    run_in(product.builder_image(), volumes, environment, "sh", "-c", script)
     return [LoadResult.model_validate_json((job / str(i + 1) / LOAD_FILE).read_text()) for i in range(len(tests))]
 
 
@@ -59,3 +59,12 @@ def test_a_model_without_a_batch_axis_answers_one_request_a_pass(tmp_path):
     (found,) = measured(tmp_path, model, [LoadTest(batched=False)])
 
     assert found.requests_per_second == pytest.approx(1000 / PASS_MS, rel=0.2)
+
+
+def test_a_fast_model_with_several_instances_takes_hundreds_of_requests_at_once(tmp_path):
+    revision = {"engine": {"maxBatchSize": 256}, "triton": {"instanceCount": 2}}
+
+    (found,) = measured(tmp_path, dense(), [LoadTest(batched=True)], pass_milliseconds=0, **revision)
+
+    assert found.in_flight >= 512
+    assert found.requests_per_second > 1000

@@ -57,6 +57,7 @@ def measure_load(task: Task, directory: Path) -> LoadResult:
 
         capacity = max(min(batch * instances, _MAX_BYTES_IN_FLIGHT // max(2 * size, 1)), 1)
         generator = LoadGenerator(joined, model.compute_stats, batch, instances)
+        generator.warm_up(capacity)
         best = best_load(generator.measure, capacity, task.load.max_latency_ms)
         memory_meter.record_peak()
     return LoadResult(**dict(best), memory_mib=memory_meter.needed_mib(stored_build(task).gpu_bytes(instances)))

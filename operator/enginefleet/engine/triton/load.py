@@ -19,7 +19,8 @@ from enginefleet.engine.triton.timing import ComputeStats
 Start = Callable[[Callable[[Exception | None], None]], None]
 """Sends a request without waiting. Its argument is called with the error, or with None once the answer is there."""
 
-_SECONDS, _LEAST_ROUNDS = 1.0, 4
+_SECONDS, _LEAST_ROUNDS = 1.0, 3
+_COUNTING_POLLS, _POLL_SECONDS = 100, 0.01
 _KEPT_BUSY = 0.9
 _JOINING_STEP = 4
 
@@ -45,6 +46,17 @@ class LoadGenerator:
     ) -> None:
         self._requests, self._stats, self._seconds = requests, stats, seconds
         self._batch, self._instances = batch, instances
+
+    def warm_up(self, in_flight: int) -> None:
+        """Sends each instance a full batch or two, since its first pass loads kernels and would count as a slow one."""
+        joined = max(min(self._batch, in_flight // self._instances), 1)
+        answers: SimpleQueue[Exception | None] = SimpleQueue()
+        starts = list(itertools.islice(itertools.cycle(self._requests(joined)), 2 * self._instances))
+        for start in starts:
+            start(answers.put)
+        for _ in starts:
+            if error := answers.get():
+                raise error
 
     def measure(self, in_flight: int) -> LoadPoint:
         # Each instance still gets a request to run and one to queue.
@@ -79,7 +91,15 @@ class LoadGenerator:
             latencies.append(receive())
             send()
         last = [receive() for _ in range(clients)]
-        elapsed, after = time.perf_counter() - started, self._stats()
+        elapsed, after = time.perf_counter() - started, self._counted(before.requests + len(latencies) + clients)
         computing = (after.seconds - before.seconds) / elapsed
         holding = (after.request_seconds - before.request_seconds) / (sum(latencies) + sum(last))
         return _Run(latencies[clients:], min(max(computing, holding), 1) or 1)
+
+    def _counted(self, requests: int) -> ComputeStats:
+        """Returns the statistics once they include this many requests. Triton counts one only after its answer."""
+        for _ in range(_COUNTING_POLLS):
+            if (stats := self._stats()).requests >= requests:
+                break
+            time.sleep(_POLL_SECONDS)
+        return stats

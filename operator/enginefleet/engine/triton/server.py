@@ -73,8 +73,8 @@ class ServedModel:
         (counted,) = self._client.get_inference_statistics(self._name).model_stats
         batches = counted.batch_stats
         nanoseconds = sum(b.compute_input.ns + b.compute_infer.ns + b.compute_output.ns for b in batches)
-        executions = sum(batch.compute_infer.count for batch in batches)
-        return ComputeStats(executions, nanoseconds / 1e9, counted.inference_stats.success.ns / 1e9)
+        executions, answered = sum(batch.compute_infer.count for batch in batches), counted.inference_stats.success
+        return ComputeStats(executions, nanoseconds / 1e9, answered.count, answered.ns / 1e9)
 
     def _encoded(self, inputs: Arrays) -> list[grpc.InferInput]:
         request = []

@@ -21,8 +21,9 @@ class ComputeStats:
 
     executions: int
     seconds: float
+    requests: int = 0
     request_seconds: float = 0
-    """The time for which it has held all its requests, their wait in its queue included."""
+    """The time for which it has held those requests, their wait in its queue included."""
 
 
 @dataclass(frozen=True)

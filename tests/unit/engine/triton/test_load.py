@@ -11,13 +11,14 @@ from enginefleet.engine.triton.timing import ComputeStats
 
 
 class Server:
-    """One instance with a dynamic batcher, on a simulated clock. It also stands in for the client's queue of answers."""
+    """One instance with a dynamic batcher, on a simulated clock. It is also the client's queue of answers."""
 
     def __init__(self, monkeypatch, fixed_ms, row_ms, send_ms, error=None):
         self.fixed, self.row, self.send, self.error = fixed_ms / 1000, row_ms / 1000, send_ms / 1000, error
-        self.now = self.free_at = self.computed = self.held = 0
+        self.now = self.free_at = self.computed = self.held = self.answered = 0
         self.queue, self.answers, self.sizes = [], [], set()
-        monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        self.counted = ComputeStats(0, 0)  # its statistics lag by one reading
+        monkeypatch.setattr(load, "time", SimpleNamespace(perf_counter=lambda: self.now, sleep=lambda _: None))
         monkeypatch.setattr(load, "SimpleQueue", lambda: self)
 
     def measure(self, in_flight):
@@ -27,7 +28,8 @@ class Server:
             self.queue.append((self.now, rows, done))
 
         def stats():
-            return ComputeStats(0, self.computed, self.held)
+            stale, self.counted = self.counted, ComputeStats(0, self.computed, self.answered, self.held)
+            return stale
 
         return LoadGenerator(lambda rows: [lambda done: start(done, rows)], stats, 64, 1, 0.2).measure(in_flight)
 
@@ -41,6 +43,7 @@ class Server:
                 batch.append(self.queue.pop(0))
             self.free_at = started + self.fixed + self.row * sum(rows for _, rows, _ in batch)
             self.computed += self.free_at - started
+            self.answered += len(batch)
             for arrived, _, done in batch:
                 self.held += self.free_at - arrived
                 done(self.error)

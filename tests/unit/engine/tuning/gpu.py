@@ -51,7 +51,9 @@ class Gpu:
         self.revision = task(Path(), **{"engine": {"precision": "auto"} if limits.precision else {}} | (revision or {}))
         self.revision = self.revision.revision
         while True:
-            job = SearchJob(self.revision, CLASS, sm, 10_000, limits, Calibration(key="", recipes=recipes), self.progress)
+            job = SearchJob(
+                self.revision, CLASS, sm, 10_000, limits, Calibration(key="", recipes=recipes), self.progress
+            )
             try:
                 return run_search(job, self, self._report, lambda: self.now)
             except GaveWayError:
