@@ -38,9 +38,8 @@ def leader(space: Space, trials: Sequence[Trial]) -> Trial | None:
     taken = None
     for precision in (space.ordinary.precision, *space.precisions):
         rival = _more_exact_rival(space, trials, precision)
-        best = best_in(space, trials, precision)
-        if best and (not rival or rate(space, best) >= PRECISION_GAIN * rate(space, rival)):
-            taken = best
+        least = PRECISION_GAIN * rate(space, rival) if rival else 0
+        taken = best_in(space, [trial for trial in trials if rate(space, trial) >= least], precision) or taken
     return taken
 
 
@@ -89,12 +88,11 @@ def _verdict(space: Space, trials: Sequence[Trial], trial: Trial, is_final: bool
     best, the_best = rate(space, kept), "the winner" if is_final else "the best so far"
     if own * NOISE < best:
         return f"{1 - own / best:.0%} slower than {'the ordinary setting' if kept is trials[0] else the_best}"
-    precisions = (space.ordinary.precision, *space.precisions)
-    if precisions.index(trial.setting.precision) > precisions.index(kept.setting.precision):
-        rival = _more_exact_rival(space, trials, trial.setting.precision)
-        if rival and (gain_share := own / rate(space, rival) - 1) < PRECISION_GAIN - 1:
-            over = rival.setting.precision or "the default precision"
-            return f"gains {int(max(gain_share, 0) * 100)}% over {over}, and a lower precision must gain 10%"
+    rival = _more_exact_rival(space, trials, trial.setting.precision)
+    if rival and own < PRECISION_GAIN * rate(space, rival):
+        percent = min(max(round(100 * own / rate(space, rival)) - 100, 0), 9)
+        over = rival.setting.precision or "the default precision"
+        return f"gains {percent}% over {over}, and a lower precision must gain 10%"
     if kept is trials[0]:
         return f"gains {max(own / best - 1, 0):.0%} over the ordinary setting, too little for a rollout"
     if trial.setting.max_queue_delay_microseconds > kept.setting.max_queue_delay_microseconds:
@@ -103,10 +101,11 @@ def _verdict(space: Space, trials: Sequence[Trial], trial: Trial, is_final: bool
 
 
 def _more_exact_rival(space: Space, trials: Sequence[Trial], precision: EnginePrecision | None) -> Trial | None:
-    """Returns the fastest of the best trials of the precisions that are more exact than this one."""
+    """Returns the fastest usable trial of the precisions that are more exact than this one."""
     precisions = (space.ordinary.precision, *space.precisions)
-    bests = (best_in(space, trials, other) for other in precisions[: precisions.index(precision)])
-    return max(filter(None, bests), key=lambda trial: rate(space, trial), default=None)
+    more_exact = precisions[: precisions.index(precision)]
+    rivals = [trial for trial in trials if trial.setting.precision in more_exact and rate(space, trial)]
+    return max(rivals, key=lambda trial: rate(space, trial), default=None)
 
 
 def _cost(trial: Trial) -> tuple[int, ...]:

@@ -79,7 +79,9 @@ def test_a_search_ends_and_keeps_its_rules(space, data):
     [
         ([(setting("fp16"), 109)], None, "gains 9% over the default precision, and a lower precision must gain 10%"),
         ([(setting("fp16"), 111)], setting("fp16"), "won: 1.11 times the ordinary setting"),
-        ([(setting("fp16"), 200), (setting("int8"), 215)], setting("fp16"), "gains 7% over fp16"),
+        ([(setting("fp16"), 200), (setting("int8"), 215)], setting("fp16"), "gains 8% over fp16"),
+        ([(setting(batch=32), 101.5), (setting("fp16"), 111)], None, "gains 9% over the default precision"),
+        ([(setting("fp16", 32), 111), (setting("fp16"), 109.5)], setting("fp16", 32), "gains 9% over the default"),
         ([(setting(batch=32), 200), (setting(batch=64), 203)], setting(batch=32), "about as fast as the winner"),
         ([(setting(batch=32), 200), (setting(batch=64), 150)], setting(batch=32), "25% slower than the winner"),
         ([(setting(batch=32), 200), (setting(batch=32, delay=500), 208)], setting(batch=32), "gains too little for"),
