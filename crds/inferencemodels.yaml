@@ -772,6 +772,12 @@ spec:
                     description: For a language model, prompts with a known answer. The other fields of `validation`
                       are for ONNX graphs.
                 type: object
+                x-kubernetes-validations:
+                - message: 'needs samples for minCosine and minTopClassAgreement, and cannot have compareOutputs:
+                    false with them'
+                  rule: '!has(self.minCosine) && !has(self.minTopClassAgreement) || (!has(self.compareOutputs) ||
+                    self.compareOutputs) && (has(self.samplesUri) && self.samplesUri != '''' || has(self.samples)
+                    && size(self.samples) > 0)'
                 description: The accuracy check that an engine must pass on a node before it serves there.
               triton:
                 properties:
@@ -1016,6 +1022,12 @@ spec:
                           description: For a language model, prompts with a known answer. The other fields of `validation`
                             are for ONNX graphs.
                       type: object
+                      x-kubernetes-validations:
+                      - message: 'needs samples for minCosine and minTopClassAgreement, and cannot have compareOutputs:
+                          false with them'
+                        rule: '!has(self.minCosine) && !has(self.minTopClassAgreement) || (!has(self.compareOutputs)
+                          || self.compareOutputs) && (has(self.samplesUri) && self.samplesUri != '''' || has(self.samples)
+                          && size(self.samples) > 0)'
                       description: Overrides the spec's `validation`.
                   type: object
                 maxProperties: 16
@@ -1627,6 +1639,13 @@ spec:
                 has(o.precision) && o.precision in [''int8'', ''fp8'', ''auto''])) || has(self.validation) && (has(self.validation.samplesUri)
                 && self.validation.samplesUri != '''' || has(self.validation.samples) && size(self.validation.samples)
                 > 0)'
+            - fieldPath: .validation.compareOutputs
+              message: cannot be false with the precisions int8, fp8 and auto, which are judged against the float
+                model
+              rule: '!(has(self.build) && has(self.build.precision) && self.build.precision in [''int8'', ''fp8'',
+                ''auto''] || has(self.classOverrides) && self.classOverrides.exists(o, has(o.precision) && o.precision
+                in [''int8'', ''fp8'', ''auto''])) || !has(self.validation) || (!has(self.validation.compareOutputs)
+                || self.validation.compareOutputs == true)'
             - fieldPath: .tuning
               message: is only for ONNX; tensorrt-llm takes build.llm, and a repository's models have their config.pbtxt
               rule: (!has(self.modelFormat) || self.modelFormat.name == 'onnx') || !has(self.tuning)
@@ -2076,6 +2095,14 @@ spec:
                     relativeError:
                       type: number
                       description: The largest relative L2 error of any output against the reference in `comparedWith`.
+                    cosine:
+                      type: number
+                      description: The lowest of the outputs' mean cosines to the float model's, on the samples.
+                        It is measured in INT8 and FP8, and if `validation` has `minCosine` or `minTopClassAgreement`.
+                    topClassAgreement:
+                      type: number
+                      description: The share of the same samples that get the float model's top class, if an output
+                        holds class scores.
                     comparedWith:
                       maxLength: 400
                       type: string
@@ -7397,7 +7424,8 @@ spec:
                           description: The recipes.
                           properties:
                             key:
-                              description: A hash of the weights, the samples and `validation`.
+                              description: A hash of the weights, the samples, `validation` and the options that
+                                shape the graph.
                               type: string
                             recipes:
                               additionalProperties:

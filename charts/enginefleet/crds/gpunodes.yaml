@@ -1897,7 +1897,8 @@ spec:
                       description: The model's recipes, on a node that may have to compile a quantized engine.
                       properties:
                         key:
-                          description: A hash of the weights, the samples and `validation`.
+                          description: A hash of the weights, the samples, `validation` and the options that shape
+                            the graph.
                           type: string
                         recipes:
                           additionalProperties:
@@ -2406,6 +2407,14 @@ spec:
                           relativeError:
                             type: number
                             description: The largest relative L2 error of any output against the reference in `comparedWith`.
+                          cosine:
+                            type: number
+                            description: The lowest of the outputs' mean cosines to the float model's, on the samples.
+                              It is measured in INT8 and FP8, and if `validation` has `minCosine` or `minTopClassAgreement`.
+                          topClassAgreement:
+                            type: number
+                            description: The share of the same samples that get the float model's top class, if
+                              an output holds class scores.
                           comparedWith:
                             maxLength: 400
                             type: string
@@ -2667,7 +2676,8 @@ spec:
                             description: The result, once it has ended.
                             properties:
                               key:
-                                description: A hash of the weights, the samples and `validation`.
+                                description: A hash of the weights, the samples, `validation` and the options that
+                                  shape the graph.
                                 type: string
                               recipes:
                                 additionalProperties:

@@ -18,6 +18,14 @@ class Loss(Schema):
     top_class_agreement: float | None = None
     """The share of answers with the float model's top class. It is absent if no output holds class scores."""
 
+    def __str__(self) -> str:
+        figures = {
+            "relative error": self.relative_error,
+            "cosine": self.cosine,
+            "top class agreement": self.top_class_agreement,
+        }
+        return ", ".join(f"{name} {value:g}" for name, value in figures.items() if value is not None)
+
 
 class Recipe(Schema):
     """How to quantize a model to one precision."""
@@ -34,7 +42,7 @@ class Calibration(Schema):
     """A model's recipes."""
 
     key: str
-    """A hash of the weights, the samples and `validation`."""
+    """A hash of the weights, the samples, `validation` and the options that shape the graph."""
     recipes: dict[str, Recipe]
     """The recipe for `int8`, for `fp8`, or for both."""
 

@@ -5,6 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
+from enginefleet.api.calibration import Loss
 from enginefleet.api.protocols import ProtocolName
 from enginefleet.api.schema import Schema
 from enginefleet.api.spec.build import ShapeRange
@@ -130,6 +131,11 @@ class Speed(Schema):
 class Measurements(Schema):
     relative_error: float | None = None
     """The largest relative L2 error of any output against the reference in `comparedWith`."""
+    cosine: float | None = None
+    """The lowest of the outputs' mean cosines to the float model's, on the samples. It is measured in INT8 and FP8, and
+    if `validation` has `minCosine` or `minTopClassAgreement`."""
+    top_class_agreement: float | None = None
+    """The share of the same samples that get the float model's top class, if an output holds class scores."""
     compared_with: str | None = Field(None, max_length=LONGEST_REASON)
     """The reference that the engine's answers were compared with."""
     real_samples: bool | None = None
@@ -152,3 +158,11 @@ class Measurements(Schema):
     memory_mib: int | None = Field(None, alias="memoryMiB")
     """The GPU memory that Triton held after the largest shapes. A build or another pod on its GPU leaves it that
     much."""
+
+    @property
+    def loss(self) -> Loss | None:
+        if self.relative_error is None:
+            return None
+        return Loss(
+            relative_error=self.relative_error, cosine=self.cosine, top_class_agreement=self.top_class_agreement
+        )

@@ -123,7 +123,8 @@ class Revision(Schema):
     def calibration_key(self) -> str:
         """A hash of all that the recipes depend on."""
         samples, limits = self.samples_digest or self.source_digest, self.validation.replace(samples_uri=None)
-        options = [self.engine.keep_fp32, self.conversion, self.rebuild]
+        graph = self.engine.replace(precision=None, workspace_mib=None, optimization_level=None)
+        options = [graph.without_defaults(), self.conversion, self.rebuild]
         return fingerprint([self.weights_digest, samples, limits.without_defaults(), *options])
 
     @property

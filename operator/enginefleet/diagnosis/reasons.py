@@ -111,7 +111,9 @@ class Reason(StrEnum):
         "The engine's outputs differ from the original model's, often because values overflow FP16. With "
         "build.precision: fp16, add the node that goes wrong first, or its operator type, to build.keepFp32; or set "
         "build.precision: fp32. If generated inputs do not suit the model, give real ones in validation.samplesUri; "
-        "if the error is acceptable, raise validation.maxRelativeError. For a language model, try another "
+        "if the error is acceptable, raise validation.maxRelativeError. With int8 or fp8, say how much loss is "
+        "acceptable in validation.maxRelativeError, minCosine or minTopClassAgreement, give more samples, or use "
+        "fp16 or auto. For a language model, try another "
         "build.llm.dtype or build.llm.backend, check what validation.prompts expects, and use acceleratorSelector to "
         "exclude a GPU class whose answers differ from the others'.",
     )
@@ -148,9 +150,9 @@ class Reason(StrEnum):
         "UnsupportedQuantization",
         _PERMANENT,
         "TensorRT takes quantized graphs only as symmetric QuantizeLinear and DequantizeLinear pairs with fixed "
-        "scales. Point storageUri at the float export of the model (usually model.onnx) and set build.precision: fp16, "
-        "or quantize only its Conv, Gemm and MatMul nodes with weights, statically and symmetrically, as "
-        f"docs/validation.md shows, and check the result with `enginefleet compare`. {_REFETCH}",
+        "scales. Point storageUri at the float export of the model (usually model.onnx), and set build.precision to "
+        "int8, fp8 or auto, as docs/precision.md shows. If the message says that the float graph cannot be quantized, "
+        f"set build.precision: fp16. {_REFETCH}",
     )
     INVALID_GRAPH = (
         "InvalidGraph",
@@ -499,8 +501,10 @@ class Reason(StrEnum):
     DTYPE_NOT_ON_GPU = (
         "DtypeNotOnGPU",
         _PERMANENT,
-        "This GPU cannot compute in the model's dtype or quantization. Set build.llm.dtype: float16, use a checkpoint "
-        f"that is quantized for it, or leave the GPU out with acceleratorSelector.minComputeCapability. {_REFETCH}",
+        "This GPU cannot compute in the model's dtype or quantization. In place of build.precision: fp8, use auto, "
+        "or give this GPU class int8 in classOverrides. For a language model, set build.llm.dtype: float16, or use a "
+        "checkpoint that is quantized for the GPU. Or leave the GPU out with acceleratorSelector.minComputeCapability. "
+        f"{_REFETCH}",
     )
     ILLEGAL_MEMORY_ACCESS = (
         "IllegalMemoryAccess",

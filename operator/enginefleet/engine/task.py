@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Self
 
-from enginefleet.api.calibration import Calibration
+from enginefleet.api.calibration import Calibration, Recipe
 from enginefleet.api.interface import Interface, Measurements, Tensor
 from enginefleet.api.revision import Revision
 from enginefleet.api.schema import Schema
@@ -84,6 +84,11 @@ class Task(Schema):
         )
 
     @property
+    def recipe(self) -> Recipe | None:
+        """The recipe for the revision's precision, if that is quantized and has been calibrated."""
+        return self.calibration.recipes.get(self.revision.engine.precision or "") if self.calibration else None
+
+    @property
     def graph(self) -> Path:
         return self.source / self.graph_file
 
@@ -113,6 +118,8 @@ class BuildDecisions(Schema):
     """For each input that indexes an embedding table, the rows that lead to the largest activations, worst first."""
     why_rows_mix: str | None = None
     """Why one row of a batch may affect another, or None if the graph shows that none does."""
+    ranges: list[float] = []
+    """In INT8 and FP8, the range of each layer's input, or 0 for a layer that is not quantized."""
 
 
 class BuildResult(Schema):

@@ -7,10 +7,11 @@ from pathlib import Path, PurePosixPath
 from enginefleet.api.gpunode import Gpu
 from enginefleet.api.interface import DYNAMIC, Interface, Signature, Tensor
 from enginefleet.api.model import ModelSpec
-from enginefleet.api.problem import Problem
+from enginefleet.api.problem import Problem, Scope
 from enginefleet.api.revision import Revision
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.source.fetch import IntendedUse, ModelDescription
+from enginefleet.api.spec.build import LEAST_SM_FOR_FP8
 from enginefleet.api.spec.router import DEFAULT_REQUEST_LIMIT, WORK_SECONDS
 from enginefleet.diagnosis import Failure, FieldFailure, Reason
 from enginefleet.engine.export_advice import CONFIG, advice_from, not_onnx, other_format
@@ -120,7 +121,10 @@ class Onnx:
         return "it is for TensorRT-LLM, and has no backend for plans" if runtime.tensorrt_llm_version else None
 
     def why_not_gpu(self, revision: Revision, gpu: Gpu) -> Problem | None:
-        return None
+        if gpu.sm >= LEAST_SM_FOR_FP8 or revision.for_class(gpu.gpu_class).engine.precision != "fp8":
+            return None
+        message = f"the precision fp8 needs SM {LEAST_SM_FOR_FP8} or newer, and {gpu.product} has SM {gpu.sm}"
+        return Problem.of(Reason.DTYPE_NOT_ON_GPU, message, scope=Scope.CLASS)
 
     def lost_limits(self, before: Revision, after: Revision) -> list[str]:
         return []

@@ -4,10 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from e2e.simulation.inside.graph import round_differently
 from enginefleet.engine.onnx import verify
 from enginefleet.engine.onnx.graph.loading import read_graph
 from enginefleet.engine.onnx.model_check import check_onnx_file
 from enginefleet.engine.onnx.prepare import prepare
+from enginefleet.engine.onnx.quantize.calibrate import calibration_for
 from enginefleet.engine.task import (
     BUILT_FILE,
     DECISIONS_FILE,
@@ -35,7 +37,10 @@ def verify_model(tmp_path, monkeypatch):
             source.parent, engine={"precision": "fp16", **options}, validation=validation or {}, triton=triton or {}
         )
         (engine := tmp_path / "engine").mkdir(exist_ok=True)
-        decisions = prepare(source, order.revision.engine, engine)
+        recipe = None
+        if order.revision.quantized_precisions:
+            recipe = order.replace(calibration=calibration_for(order, tmp_path)).recipe
+        decisions = prepare(source, order.revision.engine, engine, recipe=recipe)
         outputs = [
             tensor(value.name, *(dim.dim_value or -1 for dim in value.type.tensor_type.shape.dim))
             for value in read_graph(engine / MODEL_FILE).graph.output
@@ -43,6 +48,9 @@ def verify_model(tmp_path, monkeypatch):
         (engine / NETWORK_FILE).write_text(Network(inputs=check_onnx_file(source), outputs=outputs).model_dump_json())
         (engine / DECISIONS_FILE).write_text(decisions.model_dump_json())
         (engine / BUILT_FILE).write_text('{"buildSeconds": 1}')
+        if recipe:  # a GPU rounds to other steps than the CPU that judged the recipe
+            round_differently(graph := read_graph(engine / MODEL_FILE))
+            (engine / MODEL_FILE).write_bytes(graph.SerializeToString())
         half, run.requests = HalfPrecision(engine / MODEL_FILE), []
 
         def infer(inputs):

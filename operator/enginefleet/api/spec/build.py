@@ -77,6 +77,10 @@ class EngineOptions(Schema):
     """The options of a `tensorrt-llm` model, which takes these in place of `precision`, `keepFp32`, `profiles`,
     `maxBatchSize`, `workspaceMiB` and `optimizationLevel`."""
 
+    @property
+    def converts_to_fp16(self) -> bool:
+        return self.precision in ("fp16", *QUANTIZED)
+
 
 class Build(EngineOptions):
     scope: Literal["Class", "Node"] = "Class"
@@ -127,6 +131,21 @@ class Validation(Schema):
     cannot run. NaN and Inf still fail the check."""
     prompts: list[PromptCheck] | None = Field(None, max_length=16)
     """For a language model, prompts with a known answer. The other fields of `validation` are for ONNX graphs."""
+
+    rules = (
+        ValidationRule(
+            "needs samples for minCosine and minTopClassAgreement, and cannot have compareOutputs: false with them",
+            "!has(self.minCosine) && !has(self.minTopClassAgreement)"
+            " || (!has(self.compareOutputs) || self.compareOutputs)"
+            " && (has(self.samplesUri) && self.samplesUri != '' || has(self.samples) && size(self.samples) > 0)",
+            lambda validation: not validation.limits_loss or (validation.compare_outputs and validation.has_samples),
+        ),
+    )
+
+    @property
+    def limits_loss(self) -> bool:
+        """Whether a limit is set that is measured over all samples together."""
+        return bool(self.min_cosine or self.min_top_class_agreement)
 
     @property
     def has_samples(self) -> bool:

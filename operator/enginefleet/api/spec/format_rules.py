@@ -132,6 +132,12 @@ FORMAT_RULES = (
         lambda spec: spec.model_format.name != _ONNX or not _is_calibrated(spec) or spec.validation.has_samples,
         field="validation",
     ),
+    ValidationRule(
+        "cannot be false with the precisions int8, fp8 and auto, which are judged against the float model",
+        f"!{_IS_CALIBRATED} || !has(self.validation) || {_is_default('self.validation.compareOutputs', True)}",
+        lambda spec: not _is_calibrated(spec) or spec.validation.compare_outputs,
+        field="validation.compareOutputs",
+    ),
     _only_for((_ONNX,), "tuning", "tuning", None),
     _only_for((_REPOSITORY,), "models", "models", None),
     _only_for((_ONNX,), "triton", "triton", TritonOptions()),

@@ -121,11 +121,13 @@ def _combined_measurements(
     results: Mapping[str, Sequence[VerificationResult]], configs: Mapping[str, Config]
 ) -> Measurements:
     """Returns the largest error, and the speed of a request that passes once through each model's newest engine."""
-    errors = [result.measurements.relative_error for versions in results.values() for result in versions]
+    own = [result.measurements for versions in results.values() for result in versions]
     newest = {name: versions[-1].measurements for name, versions in results.items()}
     speeds = {name: measured.speed for name, measured in newest.items() if measured.speed}
     return Measurements(
-        relative_error=max((error for error in errors if error is not None), default=None),
+        relative_error=max((each.relative_error for each in own if each.relative_error is not None), default=None),
+        cosine=min((each.cosine for each in own if each.cosine), default=None),
+        top_class_agreement=min((each.top_class_agreement for each in own if each.top_class_agreement), default=None),
         latency_milliseconds=round(sum(measured.latency_milliseconds or 0 for measured in newest.values()), 2) or None,
         speed=_combined_speed(speeds, configs) if speeds else None,
     )

@@ -37,7 +37,7 @@ def build(task: Task, directory: Path, progress: Callable[[float, str], None] = 
     check_samples(inputs, task.revision.validation)
 
     progress(0, "Preparing the graph")
-    decisions = prepare(source, options, directory, task.fixed_shapes)
+    decisions = prepare(source, options, directory, task.fixed_shapes, task.recipe)
     profiles, graph = decisions.profiles, directory / MODEL_FILE
     for plugin in task.revision.runtime.plugins:
         ctypes.CDLL(plugin.path, ctypes.RTLD_GLOBAL)

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 import onnx
 
+from enginefleet.api.calibration import Recipe
 from enginefleet.api.interface import DYNAMIC, Tensor
-from enginefleet.api.spec.build import EngineOptions
-from enginefleet.diagnosis import FieldFailure
+from enginefleet.api.spec.build import QUANTIZED, EngineOptions
+from enginefleet.diagnosis import Failure, FieldFailure, Reason
 from enginefleet.engine.arrays import Shapes
 from enginefleet.engine.onnx.batching.row_independence import why_rows_mix
 from enginefleet.engine.onnx.fp16.casts import with_casts
@@ -28,6 +29,7 @@ from enginefleet.engine.onnx.graph.weights import load_structure, save
 from enginefleet.engine.onnx.model_check import check_onnx_file
 from enginefleet.engine.onnx.profiles.derive import ProfileDeriver
 from enginefleet.engine.onnx.profiles.probe import ShapeProbe
+from enginefleet.engine.onnx.qdq.layers import Layer, find_layers, with_opset_for_pairs
 from enginefleet.engine.onnx.shapes.axes import InputAxes, find_axes
 from enginefleet.engine.onnx.shapes.inference import infer_types
 from enginefleet.engine.profiles.from_spec import check_batch_limit, profiles_from_spec
@@ -49,23 +51,77 @@ class GraphAnalysis:
     """The keys of the nodes that `build.keepFp32` matches."""
 
 
-def prepare(source: Path, options: EngineOptions, directory: Path, fixed: Shapes | None = None) -> BuildDecisions:
+def prepare(
+    source: Path, options: EngineOptions, directory: Path, fixed: Shapes | None = None, recipe: Recipe | None = None
+) -> BuildDecisions:
     """Writes MODEL_FILE and its weights into `directory`, and returns what was decided.
 
-    The result depends only on the arguments, so every node prepares a model alike.
+    The result depends only on the arguments, so every node prepares a model alike. INT8 and FP8 need a `recipe`.
     """
+    ranges = _ranges(recipe, options.precision) if options.precision in QUANTIZED else None
     with analyse(source, options, directory, fixed) as analysis:
         model, info = analysis.model, analysis.axes.info
         decisions, halved = decide(analysis, options), frozenset[str]()
-        if options.precision == "fp16":
+        if options.converts_to_fp16:
+            analysis = for_pairs(analysis) if ranges else analysis
             activations = measure(analysis, decisions)
-            precision = _calibrated_precision(analysis, activations)
-            model, halved = with_casts(model, info, precision)
+            precision = calibrated_precision(analysis, activations)
+            layers = find_layers(analysis.model) if ranges else []
+            model, halved = with_casts(analysis.model, analysis.axes.info, precision)
             decisions = decisions.replace(fp32_nodes=precision.fp32_nodes, loud_rows=activations.outlier_rows)
+            if ranges:
+                allowed = [may_be_quantized(layer, analysis, precision) for layer in layers]
+                decisions = decisions.replace(ranges=_only(ranges, allowed))
+                _write_pairs(model, layers, options, decisions, in_fp16=True)
         elif any(info.element_type(name) == onnx.TensorProto.FLOAT16 for name in info.types):
             decisions = decisions.replace(loud_rows=measure(analysis, decisions).outlier_rows)
         save(model, directory / MODEL_FILE, halved)
     return decisions
+
+
+def save_with_pairs(source: Path, options: EngineOptions, decisions: BuildDecisions, directory: Path) -> Path:
+    """Writes the graph with an engine's pairs but without its conversion to FP16, and returns the file."""
+    with analyse(source, options, directory) as analysis:
+        model = with_opset_for_pairs(analysis.model)
+        _write_pairs(model, find_layers(model), options, decisions, in_fp16=False)
+        save(model, directory / MODEL_FILE)
+    return directory / MODEL_FILE
+
+
+def for_pairs(analysis: GraphAnalysis) -> GraphAnalysis:
+    """Returns the analysis of the graph in an opset in which it can be quantized."""
+    model = with_opset_for_pairs(analysis.model)
+    return replace(analysis, model=model, axes=find_axes(model, infer_types(model), analysis.inputs))
+
+
+def may_be_quantized(layer: Layer, analysis: GraphAnalysis, precision: MixedPrecision) -> bool:
+    """Whether the layer computes in FP16. One that needs FP32 would fare still worse in eight bits."""
+    was_fp16 = layer.stored.data_type == onnx.TensorProto.FLOAT16 and layer.key not in analysis.keep_fp32
+    return was_fp16 or layer.key in precision.half_inputs
+
+
+def _ranges(recipe: Recipe | None, precision: str | None) -> list[float]:
+    if recipe and recipe.problem:
+        raise Failure(Reason(recipe.problem.reason), recipe.problem.message)
+    if not (recipe and any(recipe.ranges)):
+        raise Failure(Reason.UNSUPPORTED_QUANTIZATION, f"the model has not been calibrated for {precision}")
+    return recipe.ranges
+
+
+def _only(ranges: list[float], allowed: list[bool]) -> list[float]:
+    """Leaves out the layers that need FP32, which can be more at a GPU class's own shapes than in the calibration."""
+    if len(ranges) != len(allowed):
+        message = f"the calibration is for {len(ranges)} layers with weights, but the graph has {len(allowed)}"
+        raise Failure(Reason.UNSUPPORTED_QUANTIZATION, message)
+    return [extent * is_allowed for extent, is_allowed in zip(ranges, allowed, strict=True)]
+
+
+def _write_pairs(
+    model: onnx.ModelProto, layers: list[Layer], options: EngineOptions, decisions: BuildDecisions, *, in_fp16: bool
+) -> None:
+    from enginefleet.engine.onnx.qdq.pairs import PairWriter
+
+    PairWriter(layers).write(model, str(options.precision), decisions.ranges, in_fp16=in_fp16)
 
 
 def measure(analysis: GraphAnalysis, decisions: BuildDecisions) -> "Activations":
@@ -76,7 +132,7 @@ def measure(analysis: GraphAnalysis, decisions: BuildDecisions) -> "Activations"
     return measure_activations(analysis.model, analysis.inputs, analysis.axes, decisions.profiles)
 
 
-def _calibrated_precision(analysis: GraphAnalysis, activations: "Activations") -> MixedPrecision:
+def calibrated_precision(analysis: GraphAnalysis, activations: "Activations") -> MixedPrecision:
     """Chooses FP16 nodes by the rules and measured ranges, then drops those whose rounding harms the outputs."""
     from enginefleet.engine.onnx.fp16.calibration.sensitivity import sensitive_nodes
 

@@ -11,21 +11,23 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from enginefleet.api.interface import Interface, Measurements
+from enginefleet.api.spec.build import QUANTIZED
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.arrays import Arrays, Shapes, repeat_rows
 from enginefleet.engine.load_curve import with_shape
 from enginefleet.engine.onnx.accuracy.check import AccuracyCheck, TritonDispatch, cheapest_profile
 from enginefleet.engine.onnx.accuracy.comparator import OutputComparator
 from enginefleet.engine.onnx.accuracy.error_origin import first_wrong_tensor
+from enginefleet.engine.onnx.accuracy.loss_check import LossCheck
 from enginefleet.engine.onnx.accuracy.metrics.tolerance import computes_in_fp16, default_tolerance
-from enginefleet.engine.onnx.accuracy.quantization_error import quantized_graph, reference_for
+from enginefleet.engine.onnx.accuracy.quantization_error import QuantizedGraph, quantized_graph, reference_for
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import read_inlined
 from enginefleet.engine.onnx.inputs.inline_samples import check_samples
 from enginefleet.engine.onnx.inputs.sample_files import read_sample_file
 from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.onnx.interface import describe_interface, published_decisions, stored_decisions
-from enginefleet.engine.onnx.prepare import prepare
+from enginefleet.engine.onnx.prepare import prepare, save_with_pairs
 from enginefleet.engine.profiles.class_overrides import as_published
 from enginefleet.engine.step import run_task
 from enginefleet.engine.task import (
@@ -67,9 +69,16 @@ def verify_plan(task: Task, directory: Path) -> VerificationResult:
     sampler = Sampler(graph, network.inputs, validation.samples, from_file)
     tolerance = validation.max_relative_error or default_tolerance(graph, revision.engine)
     in_fp16, quantized = computes_in_fp16(graph, revision.engine), quantized_graph(source, graph)
+    if is_quantized := revision.engine.precision in QUANTIZED:
+        # The held-out rows get the user's limits. The other requests look for a broken engine, and so may be as far
+        # off as the same pairs are on a CPU.
+        (paired := directory / "paired").mkdir(exist_ok=True)
+        quantized = QuantizedGraph(save_with_pairs(source, revision.engine, decisions, paired), is_from_recipe=True)
+        tolerance = max(tolerance, default_tolerance(graph, revision.engine))
     comparator = OutputComparator(source, graph, tolerance, in_fp16=in_fp16, quantized=quantized)
+    loss_check = LossCheck(graph, validation, sampler.samples, network.inputs, is_quantized=is_quantized)
     del graph
-    reference = reference_for(source, quantized) if validation.compare_outputs else None
+    reference = reference_for(source, None if is_quantized else quantized) if validation.compare_outputs else None
 
     @cache
     def rows_agree() -> bool:
@@ -100,13 +109,16 @@ def verify_plan(task: Task, directory: Path) -> VerificationResult:
             model.infer, reference, sampler, comparator, decisions, interface, trace, TritonError, dispatch=dispatch
         )
         style = check.run()
-        timed = [sampler.at(shapes, style) for shapes in timed_shapes(interface, decisions.between, revision.triton)]
+        loss = loss_check.run(model.infer, reference.run if reference else None, published or decisions)
+        # Every class is timed at the published shapes, so that their speeds can be compared.
+        usual = timed_shapes(reported, (published or decisions).between, revision.triton)
+        timed = [sampler.at(shapes, style) for shapes in usual]
         speeds = _measure(model, interface, timed, instances, steady=task.steady)
         memory_meter.record_peak()
 
     # The check may have skipped the largest shapes or some instances, so the compiler's estimate counts too.
     expected = stored_build(task).gpu_bytes(instances)
-    found = check.measurements().model_dump(exclude_none=True)
+    found = loss_check.added_to(check.measurements(), loss).model_dump(exclude_none=True)
     measurements = speeds.replace(**found, memory_mib=memory_meter.needed_mib(expected))
     reported = reported.replace(comparisons=comparator.descriptions())
     return VerificationResult(repository=repository, interface=reported, measurements=measurements)
@@ -155,6 +167,8 @@ def _graph_takes(reference: OnnxRuntimeSession | None, sampler: Sampler, interfa
 def _trace(task: Task, directory: Path, tolerance: float, inputs: Arrays, output: str) -> str:
     """Says where a wrong output began. The prepared graph is not stored with the plan, so it is prepared again."""
     source = task.graph
+    if task.revision.engine.precision in QUANTIZED:  # every tensor after the first pair is off
+        return ""
     with TemporaryDirectory(dir=directory) as scratch:
         try:
             prepare(source, task.revision.engine, Path(scratch), task.fixed_shapes)

@@ -16,7 +16,8 @@ SKIPPED = "Skipped"
 _MAX_NAMED_CLASSES = 20
 _STATES_BY_PRIORITY = (EngineState.BUILDING, EngineState.VERIFYING, EngineState.FETCHING, EngineState.FAILED)
 _MEASURED = (
-    *("relative_error", "compared_with", "real_samples", "not_checked", "greedy_answer"),
+    *("relative_error", "cosine", "top_class_agreement"),
+    *("compared_with", "real_samples", "not_checked", "greedy_answer"),
     *("latency_milliseconds", "throughput_per_second", "build_seconds"),
 )
 

@@ -58,8 +58,9 @@ def quantized_graph(path: Path, model: onnx.ModelProto) -> "QuantizedGraph | Non
 class QuantizedGraph:
     """Runs a quantized graph with slightly different scales each time, so that each run rounds differently."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, *, is_from_recipe: bool = False) -> None:
+        """`is_from_recipe` says that its float graph is the original, and that held-out rows judge its own error."""
+        self.path, self.is_from_recipe = path, is_from_recipe
 
     @cached_property
     def float_reference(self) -> OnnxRuntimeSession:

@@ -13,7 +13,7 @@ from enginefleet.engine.onnx.graph.operator_support import plugin_nodes
 
 # The newest versions that the ONNX Runtime in constraints.txt reads.
 NEWEST_OPSET, NEWEST_IR = 28, 14
-_CONVERSION_ERRORS = (
+CONVERSION_ERRORS = (
     RuntimeError,
     onnx.checker.ValidationError,
     onnx.shape_inference.InferenceError,
@@ -30,12 +30,12 @@ def with_supported_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     model.ir_version = min(model.ir_version, NEWEST_IR)
     if (opset := opset_of(model)) <= NEWEST_OPSET or plugin_nodes(model):  # no opset lets ONNX Runtime run a plugin
         return model
-    with suppress(*_CONVERSION_ERRORS):
+    with suppress(*CONVERSION_ERRORS):
         model = inlined(model)
         return onnx.version_converter.convert_version(model, NEWEST_OPSET)
     try:
         return onnx.version_converter.convert_version(_with_new_operators_expanded(model), NEWEST_OPSET)
-    except _CONVERSION_ERRORS as error:
+    except CONVERSION_ERRORS as error:
         message = (
             f"the graph has opset {opset}, but ONNX Runtime, which checks every engine, reads up to {NEWEST_OPSET}."
             f" {_why_not_convertible(model, error)}: export it with opset {NEWEST_OPSET} or lower"

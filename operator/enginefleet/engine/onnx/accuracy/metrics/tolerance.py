@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from enginefleet.api.spec.build import EngineOptions
+from enginefleet.api.spec.build import QUANTIZED, EngineOptions
 from enginefleet.engine.onnx.graph.upcast import has_type
 
 # TF32, which TensorRT uses unless told not to, rounds as coarsely as FP16 does.
-_STRICT_FP32, _TEN_BIT_MANTISSA, _BF16_OR_QUANTIZED = 1e-3, 1e-2, 5e-2
+_STRICT_FP32, ORDINARY_TOLERANCE, _BF16_OR_QUANTIZED = 1e-3, 1e-2, 5e-2
 # A masked logit stands for minus infinity, but holds the lowest number of the type that computed it.
 _MASKED, MASKED_IN_FP16 = np.float64(-1e30), np.float64(-6e4)
 _SMALLEST_FP16, SMALLEST_NORMAL_FP16 = 2.0**-24, 2.0**-14
@@ -23,15 +23,15 @@ _REFERENCE_SIGMOID_ERROR = 2.0**-22  # ONNX Runtime approximates it, with an abs
 def default_tolerance(model: onnx.ModelProto, options: EngineOptions) -> float:
     weight_types = {tensor.data_type for tensor in model.graph.initializer}
     quantized = any(node.op_type in ("DequantizeLinear", "DynamicQuantizeLinear") for node in model.graph.node)
-    if quantized or has_type(model, onnx.TensorProto.BFLOAT16):
+    if quantized or options.precision in QUANTIZED or has_type(model, onnx.TensorProto.BFLOAT16):
         return _BF16_OR_QUANTIZED
     if options.precision == "fp32" and onnx.TensorProto.FLOAT16 not in weight_types:
         return _STRICT_FP32
-    return _TEN_BIT_MANTISSA
+    return ORDINARY_TOLERANCE
 
 
 def computes_in_fp16(model: onnx.ModelProto, options: EngineOptions) -> bool:
-    return options.precision == "fp16" or any(t.data_type == onnx.TensorProto.FLOAT16 for t in model.graph.initializer)
+    return options.converts_to_fp16 or any(t.data_type == onnx.TensorProto.FLOAT16 for t in model.graph.initializer)
 
 
 def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:

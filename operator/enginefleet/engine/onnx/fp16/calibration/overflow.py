@@ -21,16 +21,15 @@ class OverflowMonitor:
         """Yields the results of a run until `max_work` is spent. If a node cannot run, those before it still count."""
         with suppress(UnrunnableError):
             for result in run:
-                for name, array in result.outputs.items():
-                    if (
-                        name not in self.near_overflow
-                        and array.dtype.kind == "f"
-                        and _peak(array) * headroom > LARGEST_FP16
-                    ):
-                        self.near_overflow.add(name)
+                self.record(result, headroom)
                 yield result
                 if (max_work := max_work - result.work) < 0:
                     return
+
+    def record(self, result: NodeResult, headroom: float) -> None:
+        for name, array in result.outputs.items():
+            if name not in self.near_overflow and array.dtype.kind == "f" and _peak(array) * headroom > LARGEST_FP16:
+                self.near_overflow.add(name)
 
 
 def _peak(array: Array) -> float:
