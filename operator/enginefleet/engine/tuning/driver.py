@@ -245,8 +245,7 @@ def _formed_batch(published: Interface, profiles: list[ResolvedProfile], options
 
 def _passed(trial: Trial, verified: VerificationResult) -> Trial:
     found = verified.measurements
-    loss = None if found.relative_error is None else Loss(relative_error=found.relative_error)
-    return trial.replace(verified=True, loss=loss, memory_mib=_larger(trial.memory_mib, found.memory_mib))
+    return trial.replace(verified=True, loss=found.loss, memory_mib=_larger(trial.memory_mib, found.memory_mib))
 
 
 def _refused(trial: Trial, why: str) -> Trial:
