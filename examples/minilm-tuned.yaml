@@ -1,4 +1,5 @@
 # minilm.yaml with its choices made by hand: FP16, short sentences, and four pods on GPUs from Ampere on.
+# Nothing is searched here. For that, see minilm-auto.yaml.
 apiVersion: enginefleet.dev/v1alpha1
 kind: InferenceModel
 metadata:

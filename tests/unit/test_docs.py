@@ -15,7 +15,7 @@ from enginefleet.api.model import InferenceModel
 from enginefleet.cli.main import main
 
 MANUAL = sorted((REPOSITORY / "docs").rglob("*.md"))
-PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *MANUAL]
+PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", REPOSITORY / "examples/README.md", *MANUAL]
 MANIFESTS = [
     pytest.param(block, id=page.name)
     for page in PAGES
