@@ -63,6 +63,13 @@ BAD = [
     (f"spec: {{{_REPOSITORY}, storageUri: 's3://bucket', tuning: {{}}}}", "spec.tuning"),
     (f"spec: {{{_CHECKPOINT}, tuning: {{enabled: true}}}}", "spec.tuning"),
     ("spec.tuning.maxLatencyMs: 0", "spec.tuning.maxLatencyMs"),
+    ("spec.validation.minCosine: 0.9", "spec.validation"),
+    ("spec.validation: {minTopClassAgreement: 0.9, samplesUri: 's3://b/s', compareOutputs: false}", "spec.validation"),
+    (
+        "spec: {storageUri: 's3://b/m', build: {precision: int8},"
+        " validation: {samplesUri: 's3://b/s', compareOutputs: false}}",
+        "spec.validation.compareOutputs",
+    ),
     ("spec.validation.minCosine: 99", "spec.validation.minCosine"),
     ("spec.build.precision: FP16", "spec.build.precision"),
     ("spec.build.maxBatchSize: 0", "spec.build.maxBatchSize"),

@@ -142,6 +142,11 @@ class ModelSpec(PodSettings, SourceSpec):
         precisions = [self.build.precision, *(override.precision for override in self.class_overrides)]
         return bool(self.tuning and self.tuning.enabled) or "auto" in precisions
 
+    @property
+    def precisions(self) -> set[str | None]:
+        """The precisions that `build` and `classOverrides` ask for."""
+        return {self.build.precision, *(override.precision for override in self.class_overrides if override.precision)}
+
     def search_limits(self, gpu_class: str) -> SearchLimits | None:
         """Returns what is searched on this GPU class, or None if nothing is."""
         tuning = self.tuning or Tuning(enabled=False)

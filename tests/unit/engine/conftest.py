@@ -30,15 +30,14 @@ def verify_model(tmp_path, monkeypatch):
     """Verification, with FP16 arithmetic on the CPU in Triton's place. `fault` spoils the engine's answers."""
 
     def run(
-        model, validation=None, *, fault=lambda answer, inputs: {}, published=None, triton=None, **options
+        model, validation=None, *, fault=lambda answer, inputs: {}, published=None, triton=None, recipe=None, **options
     ) -> VerificationResult:
         source = model if isinstance(model, Path) else save(model, tmp_path / "source")
         order = task(
             source.parent, engine={"precision": "fp16", **options}, validation=validation or {}, triton=triton or {}
         )
         (engine := tmp_path / "engine").mkdir(exist_ok=True)
-        recipe = None
-        if order.revision.quantized_precisions:
+        if order.revision.quantized_precisions and not recipe:
             recipe = order.replace(calibration=calibration_for(order, tmp_path)).recipe
         decisions = prepare(source, order.revision.engine, engine, recipe=recipe)
         outputs = [

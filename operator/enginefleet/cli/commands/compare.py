@@ -93,6 +93,8 @@ def _show(comparison: "FileComparison", other: Path) -> None:
         click.echo(f"Output {name} {state}")
         if figures.is_compared:
             click.echo(wrapped("    ", comparison.descriptions[name]))
+    if found.cosine is not None or found.top_class_agreement is not None:
+        click.echo(f"Loss: {found.loss}")
     if found.not_checked:
         click.echo(wrapped("Not checked: ", found.not_checked))
     for warning in comparison.warnings:

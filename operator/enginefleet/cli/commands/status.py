@@ -158,6 +158,8 @@ def _verification_notes(classes: Sequence[ClassStatus]) -> Iterator[str]:
         if entry.compared_with:
             inputs = {True: " (on real samples)", False: " (on no real samples)", None: ""}[entry.real_samples]
             classes_by_line["Compared with", entry.compared_with + inputs].append(entry.name)
+        if entry.cosine is not None or entry.top_class_agreement is not None:
+            classes_by_line["Loss", str(entry.loss)].append(entry.name)
         if entry.not_checked:
             classes_by_line["Not checked", entry.not_checked].append(entry.name)
     verified = set().union(*classes_by_line.values())

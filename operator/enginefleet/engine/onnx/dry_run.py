@@ -4,6 +4,7 @@ from pathlib import Path
 
 import onnxruntime
 
+from enginefleet.api.calibration import Recipe
 from enginefleet.api.interface import DYNAMIC, Interface, Tensor
 from enginefleet.api.model import ModelSpec
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
@@ -18,10 +19,12 @@ from enginefleet.engine.triton.batching import check_preferred_batches
 _LOG_ONLY_FATAL = 4
 
 
-def dry_run(source: Path, spec: ModelSpec, directory: Path) -> tuple[Interface, BuildDecisions]:
+def dry_run(
+    source: Path, spec: ModelSpec, directory: Path, recipe: Recipe | None = None
+) -> tuple[Interface, BuildDecisions]:
     """Prepares the model into `directory`, and returns the interface that its engine would have."""
     onnxruntime.set_default_logger_severity(_LOG_ONLY_FATAL)  # real errors are raised as exceptions anyway
-    decisions = prepare(source, spec.build, directory)
+    decisions = prepare(source, spec.build, directory, recipe=recipe)
     model = read_graph(directory / MODEL_FILE)
     inputs = graph_inputs(model)
     # Only TensorRT's parser knows the outputs' shapes. If rows are independent, each starts with the batch axis.

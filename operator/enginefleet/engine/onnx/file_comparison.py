@@ -10,14 +10,16 @@ import onnxruntime
 
 from enginefleet.api.interface import DYNAMIC, Measurements, Tensor
 from enginefleet.api.model import ModelSpec
+from enginefleet.api.spec.build import QUANTIZED
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.arrays import Arrays, shapes_of
 from enginefleet.engine.onnx.accuracy.check import AccuracyCheck, cheapest_profile
 from enginefleet.engine.onnx.accuracy.comparator import OutputComparator
 from enginefleet.engine.onnx.accuracy.error_origin import ON_THE_CPU_IT_IS_RIGHT, first_wrong_tensor, round_every_result
+from enginefleet.engine.onnx.accuracy.loss_check import LossCheck
 from enginefleet.engine.onnx.accuracy.metrics.tolerance import computes_in_fp16, default_tolerance
 from enginefleet.engine.onnx.accuracy.output_stats import OutputStats
-from enginefleet.engine.onnx.accuracy.quantization_error import quantized_graph, reference_for
+from enginefleet.engine.onnx.accuracy.quantization_error import QuantizedGraph, quantized_graph, reference_for
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.graph.loading import check_external_data, graph_inputs, read_inlined
 from enginefleet.engine.onnx.graph.upcast import has_type
@@ -67,10 +69,15 @@ def compare_files(original: Path, other: Path, spec: ModelSpec, samples: Path | 
         if in_fp16:
             decisions = decisions.replace(loud_rows=measure(analysis, decisions).outlier_rows)
 
-    tolerance = spec.validation.max_relative_error or max(
-        default_tolerance(m, spec.build) for m in (graph, other_graph)
-    )
-    in_fp16 = in_fp16 or computes_in_fp16(graph, spec.build)
+    # Under int8, fp8 or auto, a quantized file is judged as a recipe's engine is, and any other file as it is.
+    is_calibrated = spec.build.precision in (*QUANTIZED, "auto")
+    options = spec.build.replace(precision=None) if is_calibrated else spec.build
+    usual = max(default_tolerance(model, options) for model in (graph, other_graph))
+    tolerance = spec.validation.max_relative_error or usual
+    if as_recipe := bool(is_calibrated and quantized):
+        quantized, tolerance = QuantizedGraph(other, is_from_recipe=True), max(tolerance, usual)
+    loss_check = LossCheck(graph, spec.validation, sampler.samples, inputs, is_quantized=as_recipe)
+    in_fp16 = in_fp16 or computes_in_fp16(graph, options)
     comparator = OutputComparator(original, graph, tolerance, in_fp16=in_fp16, quantized=quantized)
     outputs = [Tensor(name=value.name, datatype="", shape=[DYNAMIC]) for value in graph.graph.output]
     interface = describe_interface(
@@ -94,12 +101,16 @@ def compare_files(original: Path, other: Path, spec: ModelSpec, samples: Path | 
     )
     try:
         check.run(takes_any_shape=True)
+        loss_check.run(engine.infer, reference.run, decisions)
     except Failure as failure:
         if failure.reason is not Reason.ACCURACY_LOSS:
             raise
         failures[""] = failure
+    for name, fault in loss_check.faults.items():
+        comparator.stats[name].fault = comparator.stats[name].fault or fault
+    descriptions = loss_check.descriptions(comparator.descriptions())
     return FileComparison(
-        check.measurements(), comparator.stats, comparator.descriptions(), [*failures.values()], warnings
+        loss_check.added_to(check.measurements()), comparator.stats, descriptions, [*failures.values()], warnings
     )
 
 

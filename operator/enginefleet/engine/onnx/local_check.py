@@ -5,10 +5,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from enginefleet.api.model import ModelSpec
+from enginefleet.api.spec.build import QUANTIZED
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.arrays import Shapes
 from enginefleet.engine.onnx.graph.operator_support import plugin_nodes
+from enginefleet.engine.onnx.inputs.sample_rows import distinct_rows, divide
+from enginefleet.engine.onnx.inputs.sampler import Sampler
 from enginefleet.engine.onnx.prepare import analyse, decide
+from enginefleet.engine.onnx.qdq.support import check_quantizable
 from enginefleet.engine.profiles.class_overrides import blamed_on_override, check_covered, overridden_profiles
 from enginefleet.engine.task import BuildDecisions
 from enginefleet.engine.triton.batching import check_preferred_batches, largest_batch
@@ -32,6 +36,11 @@ def checked_decisions(spec: ModelSpec, path: Path, fixed: Shapes | None = None) 
             message = f"only a TensorRT plugin can run {nodes}, which needs validation.compareOutputs set to false"
             raise Failure(Reason.UNSUPPORTED_OPERATOR, message)
         decisions = decide(analysis, spec.build)
+        if not spec.precisions.isdisjoint(QUANTIZED):  # `auto` does without them
+            check_quantizable(analysis.model)
+        if not spec.precisions.isdisjoint({*QUANTIZED, "auto"}) and not spec.validation.samples_uri:
+            inline = Sampler(analysis.model, analysis.inputs, spec.validation.samples).samples
+            divide(distinct_rows(inline, analysis.inputs, rows_mix=bool(decisions.why_rows_mix)))
         for index, options in overridden_profiles(spec):
             with blamed_on_override(index):
                 check_covered(decisions.profiles, decide(analysis, options).profiles)

@@ -109,7 +109,7 @@ def verify_plan(task: Task, directory: Path) -> VerificationResult:
             model.infer, reference, sampler, comparator, decisions, interface, trace, TritonError, dispatch=dispatch
         )
         style = check.run()
-        loss = loss_check.run(model.infer, reference.run if reference else None, published or decisions)
+        loss_check.run(model.infer, reference.run if reference else None, published or decisions)
         # Every class is timed at the published shapes, so that their speeds can be compared.
         usual = timed_shapes(reported, (published or decisions).between, revision.triton)
         timed = [sampler.at(shapes, style) for shapes in usual]
@@ -118,9 +118,9 @@ def verify_plan(task: Task, directory: Path) -> VerificationResult:
 
     # The check may have skipped the largest shapes or some instances, so the compiler's estimate counts too.
     expected = stored_build(task).gpu_bytes(instances)
-    found = loss_check.added_to(check.measurements(), loss).model_dump(exclude_none=True)
+    found = loss_check.added_to(check.measurements()).model_dump(exclude_none=True)
     measurements = speeds.replace(**found, memory_mib=memory_meter.needed_mib(expected))
-    reported = reported.replace(comparisons=comparator.descriptions())
+    reported = reported.replace(comparisons=loss_check.descriptions(comparator.descriptions()))
     return VerificationResult(repository=repository, interface=reported, measurements=measurements)
 
 

@@ -54,6 +54,13 @@ def retrained(model, by):
     return copy
 
 
+def test_a_quantized_side_runs_with_its_pairs_even_if_its_recipe_is_gone(difference):
+    parts = {"engine": {"precision": "int8"}, "validation": {"samplesUri": "s3://b/s.npz", "minCosine": 0.99}}
+    found = difference(dense(), dense(), samples={"x": normal(32, 32)}, **parts)
+    assert 0.005 < found.relative_error < 0.1
+    assert (found.mismatch, found.not_compared) == (None, None)
+
+
 def test_a_wild_answer_is_shown_beside_the_serving_one(difference):
     sample = {"x": {"shape": [1, 4], "data": [0, 0, -0.35, 0]}}
     found = difference(tiny.times(1), tiny.times(6324 / 0.35), validation={"samples": [sample]})

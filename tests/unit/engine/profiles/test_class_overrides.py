@@ -72,6 +72,14 @@ def test_a_class_that_takes_more_publishes_the_models_shapes(verify_model):
     assert "max_batch_size: 8" in "".join(verified.repository.texts.values())
 
 
+def test_a_class_with_a_larger_batch_is_timed_at_the_published_shape(verify_model):
+    published, own = ({"x": span([1, 1, 8], [rows, 16, 8], [rows // 2, 4, 8])} for rows in (4, 32))
+    options = {"published": EngineOptions(profiles=[published]), "triton": {"instanceCount": 2}}
+    speed = verify_model(per_token(), profiles=[own], **options).measurements.speed
+    assert speed.shape == "x 2x4x8"
+    assert speed.curve[-1].in_flight == 64
+
+
 def test_a_class_that_takes_less_than_was_derived_fails_verification(verify_model):
     with pytest.raises(FieldFailure, match=r"it takes \[1, 1, 8\] to \[4, 16, 8\]"):
         verify_model(per_token(), profiles=[SHORT], published=EngineOptions())

@@ -195,7 +195,9 @@ class OutputComparator:
         self.stats[name].is_integer = is_integer
         has_untested_ties = traits.has_untested_ties or (is_integer and traits.has_steps and traits.choice is None)
         has_exemption = has_untested_ties or (is_integer and tolerance >= LOOSE_TOLERANCE)
-        criteria = Criteria(tolerance, tolerance * has_exemption, self._segments.get(name, ()))
+        criteria = Criteria(
+            tolerance, tolerance * has_exemption, self._segments.get(name, ()), only_rows=self._is_from_recipe
+        )
         if not quantized_runs:
             return self._measure(name, inputs, actual, expected, criteria)
         if traits.choice is not None:

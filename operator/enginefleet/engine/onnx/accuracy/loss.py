@@ -127,8 +127,12 @@ class Losses:
 
     def fault(self, margin: float = 1) -> str | None:
         """Returns which limit an output breaks, if it may use only the share `margin` of the error that each allows."""
+        return next(iter(self.faults(margin).values()), None)
+
+    def faults(self, margin: float = 1) -> dict[str, str]:
+        """Returns the same for each output that breaks one, by its name."""
         faults = ((name, self._fault(output, margin)) for name, output in self.outputs.items())
-        return next((f"output {name!r} {fault}" for name, fault in faults if fault), None)
+        return {name: f"output {name!r} {fault}" for name, fault in faults if fault}
 
     def check_limits_apply(self) -> None:
         """Raises a Failure if `validation` sets a limit that no output can be held to."""
@@ -166,7 +170,12 @@ class Losses:
         if output.relative_error > limit * margin:
             whose = "maxRelativeError" if limits.max_relative_error else "the default limit"
             return f"has relative error {_rounded_up(output.relative_error):g}, and {whose} is {limit:g}"
-        return None if limits.max_relative_error else output.local_fault
+        if limits.max_relative_error:
+            return None
+        # Logits on a common offset have a small relative error even where the decisions change.
+        if agreement is not None and 1 - agreement > limit * margin + 1e-9:
+            return f"keeps the top class in a share of {_rounded_down(agreement):g}, and the default is {1 - limit:g}"
+        return output.local_fault
 
 
 class LossMeter:
@@ -176,7 +185,6 @@ class LossMeter:
         self._validation, self._is_quantized = validation, is_quantized
         graph = traits_of(model.graph)
         traits = {name: each for name, each in graph.outputs.items() if each.random is None}
-        self.random_outputs = [name for name in graph.outputs if name not in traits]
         self._axis_names = {value.name: _axis_names(value) for value in (*model.graph.input, *model.graph.output)}
         segments = probability_segments(model, graph.probabilities)
         scores = [name for name, each in traits.items() if each.choice is None and not _FEATURES.search(name)]

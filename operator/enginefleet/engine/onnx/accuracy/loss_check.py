@@ -4,12 +4,12 @@ An engine that was quantized by a recipe is judged on the held-out rows. Any oth
 `validation` sets a limit for that.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx
 
 from enginefleet.api.calibration import Loss
-from enginefleet.api.interface import Measurements, Tensor
+from enginefleet.api.interface import LONGEST_REASON, Measurements, Tensor
 from enginefleet.api.spec.build import Validation
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.arrays import Arrays, Infer
@@ -33,11 +33,14 @@ class LossCheck:
         is_needed = is_quantized or validation.limits_loss
         self._meter = LossMeter(model, validation, is_quantized=is_quantized) if is_needed else None
         self._rows = ""
+        self._loss: Loss | None = None
+        self.faults: dict[str, str] = {}
+        """After `run`, why each output failed."""
 
-    def run(self, engine: Infer, original: Infer | None, decisions: BuildDecisions) -> Loss | None:
-        """Raises unless the engine is within the limits. Returns its loss, or None if nothing was to be measured."""
+    def run(self, engine: Infer, original: Infer | None, decisions: BuildDecisions) -> None:
+        """Raises unless the engine is within the limits."""
         if not self._meter:
-            return None
+            return
         if not (original and self._samples):  # in a repository, the spec's samples may all be for other models
             message = (
                 "validation.minCosine and minTopClassAgreement are measured on samples, and none has this model's"
@@ -50,15 +53,22 @@ class LossCheck:
         self._rows = f"{len(rows)} {'held-out ' * self._is_quantized}row{'s' * (len(rows) != 1)} of the samples"
         losses = self._meter.measure(as_requests(rows, decisions.profiles, rows_mix=rows_mix), original, engine)
         losses.check_limits_apply()
+        self._loss, self.faults = losses.overall, losses.faults()
         if fault := losses.fault():
             figures = f". Over all outputs, it has {losses.overall}" if losses.overall else ""
             raise Failure(Reason.ACCURACY_LOSS, f"on {self._rows}, {fault}{figures}")
         print(f"On {self._rows}: {losses.overall}")
-        return losses.overall
 
-    def added_to(self, measurements: Measurements, loss: Loss | None) -> Measurements:
-        """Returns the accuracy check's measurements with the result of `run`."""
-        if not loss:
+    def descriptions(self, ordinary: Mapping[str, str]) -> dict[str, str]:
+        """Adds to the accuracy check's description of each output what else it was held to."""
+        if not self._rows:
+            return dict(ordinary)
+        start = f"Held to validation's limits on {self._rows}. In the other requests: "
+        return {name: f"{start}{text}"[:LONGEST_REASON] for name, text in ordinary.items()}
+
+    def added_to(self, measurements: Measurements) -> Measurements:
+        """Returns the accuracy check's measurements with the loss, if `run` has measured one."""
+        if not (loss := self._loss):
             return measurements
         if not self._is_quantized:
             return measurements.replace(cosine=loss.cosine, top_class_agreement=loss.top_class_agreement)

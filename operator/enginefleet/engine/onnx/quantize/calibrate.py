@@ -14,6 +14,9 @@ from enginefleet.engine.task import CALIBRATION_FILE, Task, report_progress
 
 def calibrate(task: Task, directory: Path) -> None:
     calibration = calibration_for(task, directory)
+    for precision, recipe in calibration.recipes.items():
+        layers = f"{sum(map(bool, recipe.ranges))} of {len(recipe.ranges)} layers, with {recipe.loss}"
+        print(f"{precision.upper()}: {recipe.problem or layers}")
     (directory / CALIBRATION_FILE).write_text(calibration.model_dump_json(by_alias=True), encoding="utf-8")
 
 

@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 import onnx
 import onnxruntime
 
-from enginefleet.api.calibration import MAX_LAYERS, Loss, Recipe
+from enginefleet.api.calibration import Loss, Recipe
 from enginefleet.api.problem import Problem, Stage
 from enginefleet.api.spec.build import EngineOptions, Validation
 from enginefleet.diagnosis import Failure, Reason
@@ -23,8 +23,7 @@ from enginefleet.engine.onnx.accuracy.loss import Losses, LossMeter, answer_of
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 from enginefleet.engine.onnx.fp16.casts import with_casts
 from enginefleet.engine.onnx.graph.loading import read_graph, read_inlined
-from enginefleet.engine.onnx.graph.nodes import all_nodes, describe_node, describe_nodes, key_of
-from enginefleet.engine.onnx.graph.quantization import DEQUANTIZE
+from enginefleet.engine.onnx.graph.nodes import describe_node, describe_nodes, key_of
 from enginefleet.engine.onnx.graph.weights import save
 from enginefleet.engine.onnx.inputs.inline_samples import check_samples
 from enginefleet.engine.onnx.inputs.sample_files import read_sample_file
@@ -39,8 +38,9 @@ from enginefleet.engine.onnx.prepare import (
     may_be_quantized,
     measure,
 )
-from enginefleet.engine.onnx.qdq.layers import Layer, find_layers
+from enginefleet.engine.onnx.qdq.layers import find_layers
 from enginefleet.engine.onnx.qdq.pairs import PairWriter
+from enginefleet.engine.onnx.qdq.support import check_quantizable
 from enginefleet.engine.onnx.quantize.ranges import observe
 from enginefleet.engine.onnx.quantize.sensitivity import (
     LEAST_SHARE,
@@ -90,11 +90,16 @@ def measure_loss(
     source: Path, prepared: Path, validation: Validation, samples: Path | None, options: EngineOptions | None = None
 ) -> Loss | None:
     """Returns what a graph that `prepare` wrote loses on the held-out rows, or None if it gives NaN or Inf."""
-    options = options or EngineOptions()
+    return held_out_losses(source, prepared, validation, samples, options or EngineOptions()).overall
+
+
+def held_out_losses(
+    source: Path, prepared: Path, validation: Validation, samples: Path | None, options: EngineOptions
+) -> Losses:
     with analyse(source, options) as analysis:
         held_out = _requests(analysis, decide(analysis, options), validation, samples).held_out
     meter = LossMeter(read_inlined(source), validation, is_quantized=False)
-    return meter.measure(held_out, OnnxRuntimeSession(source).run, _as_on_a_gpu(prepared, read_graph(prepared))).overall
+    return meter.measure(held_out, OnnxRuntimeSession(source).run, _as_on_a_gpu(prepared, read_graph(prepared)))
 
 
 @dataclass(frozen=True)
@@ -134,11 +139,11 @@ class _Calibrator:
         directory: Path,
     ) -> None:
         self._meter = LossMeter(read_inlined(analysis.source), validation, is_quantized=True)
-        _check_graph(analysis.model, self._meter)
+        check_quantizable(analysis.model)
         decisions = decide(analysis, options)
         self._requests = _requests(analysis, decisions, validation, samples)
         analysis = for_pairs(analysis)
-        self._layers = _checked_layers(analysis.model)
+        self._layers = find_layers(analysis.model)
         self._writer, self._original = PairWriter(self._layers), OnnxRuntimeSession(analysis.source).run
         self._seen = observe(analysis.model, self._layers, self._requests.calibrating)
         self._trials = self._answered(self._requests.calibrating[: max(int(_WORK_OF_A_TRIAL / self._seen.work), 2)])
@@ -169,7 +174,6 @@ class _Calibrator:
         if judged.fault() and (cautious := (steps or self._steps(precision, whole))[-1]) != chosen:
             chosen, judged = cautious, self._judge(precision, cautious)
         problem = self._refusal(precision, chosen, judged) if judged.fault() else None
-        print(f"{precision.upper()} with {self._extent(chosen)}: {judged.overall or 'NaN or Inf'}", flush=True)
         return Recipe(ranges=chosen, loss=judged.overall, problem=problem)
 
     def _choices_of_ranges(self, precision: str) -> list[Ranges]:
@@ -227,30 +231,7 @@ class _Calibrator:
             f" {self._requests.held_out_rows} held-out rows, {judged.fault()}"
         )
         if loss := judged.overall:
-            message += f". Over all outputs, it has {loss}. If that is acceptable, say so in validation"
+            message += f". The limits in validation would have to allow {loss}"
         if self._overflow:
             message += f". On the samples, {self._overflow} exceeds the range of FP16: add it to build.keepFp32"
         return Problem.of(Reason.ACCURACY_LOSS, message, Stage.BUILD)
-
-
-def _check_graph(model: onnx.ModelProto, meter: LossMeter) -> None:
-    if any(node.op_type == DEQUANTIZE for node in all_nodes(model)):
-        message = (
-            "the graph is quantized already: leave build.precision out to build it as it is, or use its float export"
-        )
-        raise Failure(Reason.UNSUPPORTED_QUANTIZATION, message)
-    if meter.random_outputs:
-        message = f"output {meter.random_outputs[0]!r} is random, so the loss from quantizing cannot be measured"
-        raise Failure(Reason.UNSUPPORTED_QUANTIZATION, message)
-
-
-def _checked_layers(model: onnx.ModelProto) -> list[Layer]:
-    if not (layers := find_layers(model)):
-        message = (
-            "the graph has nothing to quantize: no Conv, Gemm or MatMul has FP32 or FP16 weights as its second input"
-        )
-        raise Failure(Reason.UNSUPPORTED_QUANTIZATION, message)
-    if len(layers) > MAX_LAYERS:
-        message = f"the graph has {len(layers)} layers with weights, and at most {MAX_LAYERS} can be calibrated"
-        raise Failure(Reason.UNSUPPORTED_QUANTIZATION, message)
-    return layers

@@ -74,3 +74,17 @@ def test_the_default_tolerance_follows_the_coarsest_arithmetic():
 def test_without_a_reference_only_nan_and_inf_fail():
     assert malformation(np.array([1.0, 2]), None) is None
     assert malformation(np.array([1.0, inf]), None) == "has NaN or Inf in 1 of 2 values"
+
+
+def test_with_only_rows_a_wrong_row_fails_and_one_token_that_is_far_off_does_not():
+    random = np.random.default_rng(0)
+    expected, *deviations = random.standard_normal((5, 64, 64, 48), dtype=np.float32)
+    deviations = [deviation / 5 for deviation in deviations]
+    one_token, one_row = expected + deviations[0], expected + deviations[0]
+    one_token[:, 9] += 3 * deviations[2][:, 9]
+    one_row[63] = expected[0]
+    criteria = Criteria(0.05, deviations=deviations[1:], only_rows=True)
+    assert Criteria(0.05, deviations=deviations[1:]).measure(one_token, expected).slice.share > 1
+    assert not criteria.measure(one_token, expected).fault()
+    assert criteria.measure(one_row, expected).slice.description == "is off throughout [63, :, :]"
+    assert criteria.measure(one_row, expected).slice.share > 1

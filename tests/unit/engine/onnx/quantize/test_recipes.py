@@ -10,6 +10,7 @@ from enginefleet.engine.onnx.graph.loading import graph_inputs, read_graph
 from enginefleet.engine.onnx.graph.nodes import attribute, constants_of
 from enginefleet.engine.onnx.inputs.sample_rows import distinct_rows, divide
 from enginefleet.engine.onnx.prepare import prepare
+from enginefleet.engine.onnx.qdq import support
 from enginefleet.engine.onnx.quantize import recipes
 from enginefleet.engine.task import MODEL_FILE, SAMPLES_FILE
 from tests.onnx_models import overflowing, parse, small
@@ -161,7 +162,7 @@ def test_what_cannot_be_calibrated_is_the_recipes_problem(tmp_path, model, rows,
 
 
 def test_too_many_layers_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(recipes, "MAX_LAYERS", 3)
+    monkeypatch.setattr(support, "MAX_LAYERS", 3)
     assert "has 4 layers with weights" in recipe_of(with_samples(perceptron(), tmp_path)).problem.message
 
 

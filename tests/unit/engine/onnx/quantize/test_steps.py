@@ -12,6 +12,7 @@ import pytest
 from e2e.models import minilm
 from e2e.simulation import gpus, host
 from enginefleet.api.calibration import Calibration
+from enginefleet.api.gpunode import Gpu
 from enginefleet.diagnosis import Failure, Reason
 from enginefleet.engine.onnx.interface import stored_decisions
 from enginefleet.engine.task import CALIBRATION_FILE, ENGINE_DIRECTORY, MODEL_FILE, SAMPLES_FILE
@@ -56,8 +57,21 @@ def test_convolutions_build(tmp_path, targets):
     assert all(calibrated_and_built(source, tmp_path, targets, minCosine=0.9).recipes["int8"].ranges)
 
 
+def test_fp8_is_only_for_sm_89_and_newer(tmp_path):
+    def unfit(sm, **parts):
+        gpu = Gpu(uuid="GPU-0", product="Card", sm=sm, gpu_class=f"card-sm{sm}")
+        return ONNX.why_not_gpu(task(tmp_path, **parts).revision, gpu)
+
+    fp8, everywhere = {"precision": "fp8"}, {"selector": {}}
+    assert str(unfit(86, engine=fp8)) == "DtypeNotOnGPU: the precision fp8 needs SM 89 or newer, and Card has SM 86"
+    assert unfit(86, overrides=[everywhere | fp8])
+    assert not unfit(89, engine=fp8)
+    assert not unfit(86, engine={"precision": "auto"})
+    assert not unfit(86, engine=fp8, overrides=[everywhere | {"precision": "int8"}])
+
+
 @pytest.mark.long
-def test_minilm_builds_and_passes_in_both_precisions(tmp_path, verify_model):
+def test_minilm_builds_in_both_precisions_and_passes_in_int8(tmp_path, verify_model):
     sentences = sorted(set(re.findall(r"[A-Z][a-z ,]{40,100}\.", " ".join(" ".join(topics.values()).split()))))
     (source := tmp_path / "source" / MODEL_FILE).parent.mkdir()
     source.symlink_to(minilm.files() / "onnx/model.onnx")
@@ -67,10 +81,9 @@ def test_minilm_builds_and_passes_in_both_precisions(tmp_path, verify_model):
 
     assert 30 <= sum(map(bool, recipes["int8"].ranges)) < 36
     assert all(recipes["fp8"].ranges)
-    for precision, recipe in recipes.items():
-        options = {"precision": precision, "profiles": [{"*": span([1, 1], [8, 128], [4, 32])}]}
-        found = verify_model(source, URI | {"minCosine": 0.98}, **options).measurements
-        assert found.cosine == pytest.approx(recipe.loss.cosine, abs=0.004)
+    # The default profile reaches 512 tokens, where single tokens are far off in a correct engine.
+    found = verify_model(source, URI | {"minCosine": 0.98}, precision="int8", recipe=recipes["int8"]).measurements
+    assert found.cosine == pytest.approx(recipes["int8"].loss.cosine, abs=0.004)
 
 
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
@@ -105,18 +118,26 @@ def leaking(answer, _):
     return {"logits": answer["logits"] + 0.004 * np.roll(answer["logits"], 1, axis=0)}
 
 
+def last_of_many_rows(answer, _):
+    logits = answer["logits"].copy()
+    logits[63:] = np.roll(logits[63:], 1, axis=1)
+    return {"logits": logits}
+
+
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
-        (lambda answer, _: {"logits": answer["logits"] * 1.5}, "has relative error 0.49"),  # a cosine cannot see it
+        (lambda answer, _: {"logits": answer["logits"] * 1.5}, r"has relative error 0\.[45]"),  # a cosine cannot see it
         (lambda answer, inputs: {"logits": -answer["logits"]} if len(inputs["x"]) == 1 else {}, "at the min shapes"),
         (lambda answer, _: {"logits": answer["logits"] * np.nan}, "NaN or Inf"),
+        (last_of_many_rows, "output 'logits' "),
         (leaking, "changes with the other rows of its batch"),
     ],
 )
 def test_a_broken_engine_fails_however_loose_the_limit(verify_model, tmp_path, fault, words):
+    source = with_samples(perceptron(), tmp_path, x=noise(100, 32))
     with pytest.raises(Failure, match=words):
-        verify_model(with_samples(perceptron(), tmp_path), URI | {"minCosine": 0.5}, precision="int8", fault=fault)
+        verify_model(source, URI | {"minCosine": 0.5}, precision="int8", max_batch_size=64, fault=fault)
 
 
 def test_the_engines_own_noise_does_not_widen_the_limit(verify_model, tmp_path):

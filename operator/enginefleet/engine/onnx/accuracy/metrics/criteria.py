@@ -63,6 +63,8 @@ class Criteria:
     """The ranges of the output that hold probabilities, which are also measured by themselves."""
     deviations: Sequence[Floats] = ()
     """The differences of other acceptable answers from the expected one. They widen the limits."""
+    only_rows: bool = False
+    """Whether rows are the only slices. Among the hundreds of tokens of a correct INT8 answer, one may be far off."""
 
     def measure(self, actual: NDArray[Any], expected: NDArray[Any]) -> OutputErrors:
         return self.measure_locally(self.measure_overall(actual, expected), actual, expected)
@@ -112,7 +114,7 @@ class Criteria:
         value = limits.worst_value(actual, errors, self.exempt_share)
         if self.exempt_share:
             return value, _NO_ERROR, _NO_ERROR
-        return value, limits.worst_slice(errors), limits.worst_decision(actual, errors)
+        return value, limits.worst_slice(errors, only_rows=self.only_rows), limits.worst_decision(actual, errors)
 
     def _measure_integers(
         self, overall: OutputErrors, wrong: NDArray[np.bool_], actual: NDArray[Any], expected: NDArray[Any]

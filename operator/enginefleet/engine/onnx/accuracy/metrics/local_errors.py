@@ -28,6 +28,7 @@ _CONTRAST = 10
 _THRESHOLDS = (0, 0.5)
 # Multiples of measured noise. The largest of millions of errors is many times their mean.
 _NOISE_IN_A_VALUE, _NOISE_IN_A_SLICE, _NOISE_IN_A_DECISION = 8, 2, 20
+_NOISE_IN_A_WRONG_ROW = 4
 _WORST_RUN_FACTOR = 2.5  # times the worst error in a quantized graph's own runs
 
 
@@ -142,12 +143,16 @@ class LocalLimits:
         description = f"has {float(actual[at]):.4g} in place of {self._expected[at]:.4g} at {_index(at)}"
         return LocalError(float(shares[at]), description)
 
-    def worst_slice(self, errors: Floats) -> LocalError:
-        """Returns the slice, along any axis, whose root-mean-square error uses the most of its limit."""
-        allowed = self.allowance(LimitFactors.of_a_slice(self._tolerance), _NOISE_IN_A_SLICE * self._noise)
+    def worst_slice(self, errors: Floats, *, only_rows: bool = False) -> LocalError:
+        """Returns the slice, along any axis, whose root-mean-square error uses the most of its limit.
+
+        With `only_rows`, it looks for a row that is wholly wrong.
+        """
+        noise = (_NOISE_IN_A_WRONG_ROW if only_rows else _NOISE_IN_A_SLICE) * self._noise
+        allowed = self.allowance(LimitFactors.of_a_slice(self._tolerance), noise)
         unit = np.maximum(self._spread.around, allowed / 10)
         wrong, allowed, worst = np.square(errors / unit), np.square(allowed / unit), LocalError()
-        for axis, size in enumerate(errors.shape):
+        for axis, size in enumerate(errors.shape[:1] if only_rows else errors.shape):
             if errors.size >= size * _MIN_SLICE_VALUES:
                 others = _other_axes(axis, errors.ndim)
                 # The slice's worst value is left out, since it has a limit of its own.
