@@ -360,8 +360,10 @@ spec:
                                     exclusiveMinimum: true
                                     type: number
                                     description: The largest relative L2 error that any output may have against
-                                      ONNX Runtime, beyond a quantized graph's own rounding. The limits for single
-                                      values, slices and decisions grow with it. The default depends on the precision.
+                                      ONNX Runtime. The limits for single values, slices and decisions grow with
+                                      it. The default depends on the precision. With `int8` and `fp8`, it holds
+                                      over all held-out rows together. Only a file that is quantized already may
+                                      add its own rounding to it.
                                     minimum: 0
                                   minCosine:
                                     exclusiveMinimum: true
@@ -625,9 +627,10 @@ spec:
                             maxRelativeError:
                               exclusiveMinimum: true
                               type: number
-                              description: The largest relative L2 error that any output may have against ONNX Runtime,
-                                beyond a quantized graph's own rounding. The limits for single values, slices and
-                                decisions grow with it. The default depends on the precision.
+                              description: The largest relative L2 error that any output may have against ONNX Runtime.
+                                The limits for single values, slices and decisions grow with it. The default depends
+                                on the precision. With `int8` and `fp8`, it holds over all held-out rows together.
+                                Only a file that is quantized already may add its own rounding to it.
                               minimum: 0
                             minCosine:
                               exclusiveMinimum: true
@@ -1299,9 +1302,10 @@ spec:
                                         exclusiveMinimum: true
                                         type: number
                                         description: The largest relative L2 error that any output may have against
-                                          ONNX Runtime, beyond a quantized graph's own rounding. The limits for
-                                          single values, slices and decisions grow with it. The default depends
-                                          on the precision.
+                                          ONNX Runtime. The limits for single values, slices and decisions grow
+                                          with it. The default depends on the precision. With `int8` and `fp8`,
+                                          it holds over all held-out rows together. Only a file that is quantized
+                                          already may add its own rounding to it.
                                         minimum: 0
                                       minCosine:
                                         exclusiveMinimum: true
@@ -1569,8 +1573,10 @@ spec:
                                   exclusiveMinimum: true
                                   type: number
                                   description: The largest relative L2 error that any output may have against ONNX
-                                    Runtime, beyond a quantized graph's own rounding. The limits for single values,
-                                    slices and decisions grow with it. The default depends on the precision.
+                                    Runtime. The limits for single values, slices and decisions grow with it. The
+                                    default depends on the precision. With `int8` and `fp8`, it holds over all held-out
+                                    rows together. Only a file that is quantized already may add its own rounding
+                                    to it.
                                   minimum: 0
                                 minCosine:
                                   exclusiveMinimum: true

@@ -690,9 +690,10 @@ spec:
                   maxRelativeError:
                     exclusiveMinimum: true
                     type: number
-                    description: The largest relative L2 error that any output may have against ONNX Runtime, beyond
-                      a quantized graph's own rounding. The limits for single values, slices and decisions grow
-                      with it. The default depends on the precision.
+                    description: The largest relative L2 error that any output may have against ONNX Runtime. The
+                      limits for single values, slices and decisions grow with it. The default depends on the precision.
+                      With `int8` and `fp8`, it holds over all held-out rows together. Only a file that is quantized
+                      already may add its own rounding to it.
                     minimum: 0
                   minCosine:
                     exclusiveMinimum: true
@@ -940,9 +941,10 @@ spec:
                         maxRelativeError:
                           exclusiveMinimum: true
                           type: number
-                          description: The largest relative L2 error that any output may have against ONNX Runtime,
-                            beyond a quantized graph's own rounding. The limits for single values, slices and decisions
-                            grow with it. The default depends on the precision.
+                          description: The largest relative L2 error that any output may have against ONNX Runtime.
+                            The limits for single values, slices and decisions grow with it. The default depends
+                            on the precision. With `int8` and `fp8`, it holds over all held-out rows together. Only
+                            a file that is quantized already may add its own rounding to it.
                           minimum: 0
                         minCosine:
                           exclusiveMinimum: true
@@ -3604,8 +3606,10 @@ spec:
                                       exclusiveMinimum: true
                                       type: number
                                       description: The largest relative L2 error that any output may have against
-                                        ONNX Runtime, beyond a quantized graph's own rounding. The limits for single
-                                        values, slices and decisions grow with it. The default depends on the precision.
+                                        ONNX Runtime. The limits for single values, slices and decisions grow with
+                                        it. The default depends on the precision. With `int8` and `fp8`, it holds
+                                        over all held-out rows together. Only a file that is quantized already may
+                                        add its own rounding to it.
                                       minimum: 0
                                     minCosine:
                                       exclusiveMinimum: true
@@ -3872,8 +3876,10 @@ spec:
                                 exclusiveMinimum: true
                                 type: number
                                 description: The largest relative L2 error that any output may have against ONNX
-                                  Runtime, beyond a quantized graph's own rounding. The limits for single values,
-                                  slices and decisions grow with it. The default depends on the precision.
+                                  Runtime. The limits for single values, slices and decisions grow with it. The
+                                  default depends on the precision. With `int8` and `fp8`, it holds over all held-out
+                                  rows together. Only a file that is quantized already may add its own rounding
+                                  to it.
                                 minimum: 0
                               minCosine:
                                 exclusiveMinimum: true
@@ -4920,8 +4926,10 @@ spec:
                                       exclusiveMinimum: true
                                       type: number
                                       description: The largest relative L2 error that any output may have against
-                                        ONNX Runtime, beyond a quantized graph's own rounding. The limits for single
-                                        values, slices and decisions grow with it. The default depends on the precision.
+                                        ONNX Runtime. The limits for single values, slices and decisions grow with
+                                        it. The default depends on the precision. With `int8` and `fp8`, it holds
+                                        over all held-out rows together. Only a file that is quantized already may
+                                        add its own rounding to it.
                                       minimum: 0
                                     minCosine:
                                       exclusiveMinimum: true
@@ -5188,8 +5196,10 @@ spec:
                                 exclusiveMinimum: true
                                 type: number
                                 description: The largest relative L2 error that any output may have against ONNX
-                                  Runtime, beyond a quantized graph's own rounding. The limits for single values,
-                                  slices and decisions grow with it. The default depends on the precision.
+                                  Runtime. The limits for single values, slices and decisions grow with it. The
+                                  default depends on the precision. With `int8` and `fp8`, it holds over all held-out
+                                  rows together. Only a file that is quantized already may add its own rounding
+                                  to it.
                                 minimum: 0
                               minCosine:
                                 exclusiveMinimum: true
@@ -6161,8 +6171,10 @@ spec:
                                       exclusiveMinimum: true
                                       type: number
                                       description: The largest relative L2 error that any output may have against
-                                        ONNX Runtime, beyond a quantized graph's own rounding. The limits for single
-                                        values, slices and decisions grow with it. The default depends on the precision.
+                                        ONNX Runtime. The limits for single values, slices and decisions grow with
+                                        it. The default depends on the precision. With `int8` and `fp8`, it holds
+                                        over all held-out rows together. Only a file that is quantized already may
+                                        add its own rounding to it.
                                       minimum: 0
                                     minCosine:
                                       exclusiveMinimum: true
@@ -6429,8 +6441,10 @@ spec:
                                 exclusiveMinimum: true
                                 type: number
                                 description: The largest relative L2 error that any output may have against ONNX
-                                  Runtime, beyond a quantized graph's own rounding. The limits for single values,
-                                  slices and decisions grow with it. The default depends on the precision.
+                                  Runtime. The limits for single values, slices and decisions grow with it. The
+                                  default depends on the precision. With `int8` and `fp8`, it holds over all held-out
+                                  rows together. Only a file that is quantized already may add its own rounding
+                                  to it.
                                 minimum: 0
                               minCosine:
                                 exclusiveMinimum: true

@@ -112,8 +112,9 @@ class SampleTensor(Schema):
 
 class Validation(Schema):
     max_relative_error: float | None = Field(None, gt=0)
-    """The largest relative L2 error that any output may have against ONNX Runtime, beyond a quantized graph's own
-    rounding. The limits for single values, slices and decisions grow with it. The default depends on the precision."""
+    """The largest relative L2 error that any output may have against ONNX Runtime. The limits for single values,
+    slices and decisions grow with it. The default depends on the precision. With `int8` and `fp8`, it holds over all
+    held-out rows together. Only a file that is quantized already may add its own rounding to it."""
     min_cosine: float | None = Field(None, gt=0, le=1)
     """The lowest mean cosine that an output may have to the float model's, on the samples. For `int8` and `fp8`, it
     takes the place of the default `maxRelativeError`."""

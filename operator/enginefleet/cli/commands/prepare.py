@@ -19,10 +19,12 @@ from enginefleet.cli.onnx_file import (
 )
 from enginefleet.cli.output import wrapped
 from enginefleet.cli.validation.pins import check_pins
-from enginefleet.cli.validation.problem import problem_of
-from enginefleet.diagnosis import Failure, Reason
+from enginefleet.cli.validation.problem import ManifestProblem, problem_of
+from enginefleet.diagnosis import Failure, FieldFailure, Reason
 from enginefleet.engine.task import MODEL_FILE
 from enginefleet.formats import FORMATS
+
+_ABOUT_VALIDATION = (Reason.ACCURACY_LOSS, Reason.INVALID_SAMPLES)
 
 
 @click.command()
@@ -62,7 +64,7 @@ def prepare(model: Path, manifest: Path | None, out: Path, as_json: bool, sample
             chosen = spec.replace(build=spec.build.replace(precision=precision))
             interface, decisions = dry_run(model, chosen, out, recipes.get(precision or ""))
         except Failure as failure:
-            problems = [problem_of(failure)]
+            problems = [_problem(failure)]
         except OSError as error:
             raise click.ClickException(str(error)) from error
     if interface and not as_json:
@@ -81,11 +83,18 @@ def prepare(model: Path, manifest: Path | None, out: Path, as_json: bool, sample
     report(problems, as_json, **batching_json(interface), **calibrated if recipes else {})
 
 
+def _problem(failure: Failure) -> ManifestProblem:
+    if failure.reason in _ABOUT_VALIDATION and not isinstance(failure, FieldFailure):
+        return ManifestProblem(failure.reason.value, "spec.validation", failure.message)
+    return problem_of(failure)
+
+
 def _refuse_failed(recipes: Mapping[str, Recipe], spec: ModelSpec) -> None:
     """Raises the problem of a quantized precision that the spec names. `auto` only passes over one."""
     for precision in QUANTIZED:
         if precision in spec.precisions and (problem := recipes[precision].problem):
-            raise Failure(Reason(problem.reason), problem.message)
+            field = "spec.validation" if problem.reason in _ABOUT_VALIDATION else "spec.build.precision"
+            raise FieldFailure(Reason(problem.reason), field, problem.message)
 
 
 def _outcome(precision: str, recipe: Recipe) -> str:

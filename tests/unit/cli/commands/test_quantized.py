@@ -52,7 +52,7 @@ def test_a_precision_that_an_override_names_must_pass(source):
     overrides = {"classOverrides": [{"selector": {"products": ["L4"]}, "precision": "fp8"}]}
     done = prepare(source, "fp16", spec=overrides)
     assert done.exit_code == 1
-    assert "FP8 loses too much" in done.stdout
+    assert done.stdout.startswith("spec.validation: FP8 loses too much")
 
 
 def test_prepare_asks_for_the_samples_and_for_enough_of_them(source, tmp_path):

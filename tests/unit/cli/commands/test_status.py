@@ -63,6 +63,14 @@ def test_it_says_what_the_engines_were_compared_with_and_what_was_not_checked():
     ]
 
 
+def test_a_cosine_and_an_agreement_reach_the_status_only_where_they_were_measured():
+    world = World({"a": [A100], "l": [L4]})
+    world.report("a", compared_with="The original", relative_error=0.001)
+    world.report("l", compared_with="The original", relative_error=0.17, cosine=0.985, top_class_agreement=0.97)
+    assert "Loss, on l4-sm89: relative error 0.17, cosine 0.985, top class agreement 0.97" in lines(world.model)
+    assert ["cosine" in entry.to_json() for entry in world.status.gpu_classes] == [False, True]
+
+
 def test_each_class_has_its_speed_and_a_doubtful_one_is_marked():
     world = World({"a": [A100], "l": [L4]})
     world.report("a", speed=Speed(requests_per_second=1250, basis="Steady"))

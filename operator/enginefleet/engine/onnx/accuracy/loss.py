@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from enginefleet.api.calibration import Loss
 from enginefleet.api.spec.build import Validation
-from enginefleet.diagnosis import Failure, Reason
+from enginefleet.diagnosis import Failure, FieldFailure, Reason
 from enginefleet.engine.arrays import Arrays, Infer, shapes_of
 from enginefleet.engine.onnx.accuracy.metrics.criteria import Criteria, OutputErrors
 from enginefleet.engine.onnx.accuracy.metrics.segments import Segment, probability_segments
@@ -144,10 +144,10 @@ class Losses:
                 f"validation.minTopClassAgreement is set, but no output holds class scores (the outputs are {names})."
                 " Use validation.minCosine for embeddings"
             )
-            raise Failure(Reason.INVALID_SPEC, message)
+            raise FieldFailure(Reason.INVALID_SPEC, "spec.validation.minTopClassAgreement", message)
         if self.validation.min_cosine and not (loss and loss.cosine is not None):
             message = f"validation.minCosine is set, but no output holds real numbers (the outputs are {names})"
-            raise Failure(Reason.INVALID_SPEC, message)
+            raise FieldFailure(Reason.INVALID_SPEC, "spec.validation.minCosine", message)
 
     def _fault(self, output: OutputLoss, margin: float) -> str | None:
         if output.malformed:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enginefleet.api.interface import Tensor
-from enginefleet.diagnosis import Failure, Reason
+from enginefleet.diagnosis import FieldFailure, Reason
 from enginefleet.engine.arrays import Arrays, Shapes, shapes_of, value_count
 from enginefleet.engine.onnx.inputs.padding import real_tokens, token_masks
 from enginefleet.engine.profiles.from_spec import ResolvedProfile, fits
@@ -34,7 +34,7 @@ def divide(rows: Sequence[Arrays]) -> Division:
             f" {FEWEST_ROWS}: half of them calibrate, and the others judge the result. Give a few hundred real inputs"
             " in validation.samplesUri"
         )
-        raise Failure(Reason.INVALID_SAMPLES, message)
+        raise FieldFailure(Reason.INVALID_SAMPLES, "spec.validation", message)
     return Division(list(rows[0::2]), list(rows[1::2]))
 
 

@@ -80,7 +80,10 @@ def find_recipes(
             calibrator, recipes = _Calibrator(analysis, options, validation, samples, Path(directory)), {}
             for index, precision in enumerate(precisions):
                 progress((index + 1) / (len(precisions) + 1), f"Choosing the layers for {precision.upper()}")
-                recipes[precision] = calibrator.recipe(precision)
+                try:
+                    recipes[precision] = calibrator.recipe(precision)
+                except Failure as failure:  # the other precision may still do
+                    recipes[precision] = Recipe(problem=Problem.from_failure(failure, Stage.BUILD))
             return recipes
     except Failure as failure:
         return dict.fromkeys(precisions, Recipe(problem=Problem.from_failure(failure, Stage.BUILD)))

@@ -13,9 +13,11 @@ from e2e.models import minilm
 from e2e.simulation import gpus, host
 from enginefleet.api.calibration import Calibration
 from enginefleet.api.gpunode import Gpu
+from enginefleet.api.spec.build import Validation
 from enginefleet.diagnosis import Failure, Reason
+from enginefleet.engine.onnx.accuracy.loss_check import LossCheck
 from enginefleet.engine.onnx.interface import stored_decisions
-from enginefleet.engine.task import CALIBRATION_FILE, ENGINE_DIRECTORY, MODEL_FILE, SAMPLES_FILE
+from enginefleet.engine.task import CALIBRATION_FILE, ENGINE_DIRECTORY, MODEL_FILE, SAMPLES_FILE, BuildDecisions
 from enginefleet.formats import FORMATS
 from tests.onnx_models import parse
 from tests.unit.engine.onnx.quantize.graphs import URI, convolutions, noise, perceptron, with_samples
@@ -147,6 +149,13 @@ def test_the_engines_own_noise_does_not_widen_the_limit(verify_model, tmp_path):
     assert raised.value.reason is Reason.ACCURACY_LOSS
 
 
+def test_a_limit_is_not_ignored_for_a_repositorys_model_that_none_of_the_samples_fits():
+    validation = Validation(**URI, min_cosine=0.9)
+    check = LossCheck(perceptron(), validation, [], [], is_quantized=False)
+    with pytest.raises(Failure, match="none has this model's inputs"):
+        check.run(dict, dict, BuildDecisions(profiles=[]))
+
+
 def test_cosine_and_agreement_hold_in_fp16_too(verify_model, tmp_path):
     source = with_samples(perceptron(), tmp_path)
     assert verify_model(source, URI).measurements.cosine is None
@@ -156,3 +165,68 @@ def test_cosine_and_agreement_hold_in_fp16_too(verify_model, tmp_path):
         verify_model(source, URI | {"minCosine": 1})
     with pytest.raises(Failure, match="no output holds class scores"):
         verify_model(with_samples(perceptron(output="embedding"), tmp_path), URI | {"minTopClassAgreement": 0.9})
+
+
+SQUARE = noise(32, 32, seed=5) / 6
+UNUSUAL = {
+    "tied weights": (
+        parse(
+            """g (int64[n, t] ids) => (float[n, t, 48] logits) {
+                words = Gather(table, ids)
+                mixed = MatMul(words, w)
+                turned = Transpose(table)
+                logits = MatMul(mixed, turned)
+            }""",
+            table=noise(48, 32),
+            w=SQUARE,
+        ),
+        {"ids": np.random.default_rng(0).integers(0, 48, (32, 6))},
+    ),
+    "one weight in both directions, and a scalar": (
+        parse(
+            """g (float[n, 32] x, float gain) => (float[n, 32] y, float[n, 32] b) {
+                a = Gemm<transB = 1>(x, w)
+                b = MatMul(x, w)
+                sum = Add(a, b)
+                y = Mul(sum, gain)
+            }""",
+            w=SQUARE,
+        ),
+        {"x": noise(32, 32), "gain": np.array(2.0)},
+    ),
+    "opset 9, a fixed batch and a dead channel": (
+        parse(
+            "g (float[2, 32] x) => (float[2, 32] y) { a = Gemm(x, w, bias) y = Softmax(a) }",
+            9,
+            w=SQUARE * (np.arange(32) > 0) * np.where(np.arange(32) == 1, np.float32(1e-7), 1),
+            bias=noise(32),
+        ),
+        {"x": noise(64, 32)},
+    ),
+    "exported in FP16": (
+        parse("g (float16[n, 32] x) => (float16[n, 32] y) { y = MatMul(x, w) }", w=SQUARE.astype(np.float16)),
+        {"x": noise(32, 32)},
+    ),
+    "an If": (
+        parse(
+            """g (float[n, 32] x, bool flag) => (float[n, 32] y) {
+                a = MatMul(x, w)
+                y = If(flag) <then_branch = t () => (float[n, 32] p) { p = Tanh(a) },
+                              else_branch = e () => (float[n, 32] q) { q = Relu(a) }>
+            }""",
+            w=SQUARE,
+        ),
+        {"x": noise(32, 32), "flag": np.array(True)},
+    ),
+}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_graphs_build_and_pass(tmp_path, verify_model, name):
+    model, samples = UNUSUAL[name]
+    source = with_samples(model, tmp_path, **samples)
+    for precision, recipe in calibrated_and_built(source, tmp_path, TARGETS, minCosine=0.99).recipes.items():
+        assert all(recipe.ranges)
+        found = verify_model(source, URI | {"minCosine": 0.99}, precision=precision, recipe=recipe).measurements
+        assert found.cosine == pytest.approx(recipe.loss.cosine, abs=0.001)
