@@ -39,14 +39,14 @@ def measured(job, model, tests, pass_milliseconds=PASS_MS, **revision):
 
 
 def test_goodput_follows_the_passes_and_the_latency_limit(tmp_path):
-    tests = [LoadTest(batched=True, max_latency_ms=limit) for limit in (None, 200, 10)]
+    tests = [LoadTest(batched=True, max_latency_ms=limit) for limit in (None, 150, 10)]
     revision = {"engine": {"maxBatchSize": 32}, "validation": {"samplesUri": "hf://a/b/samples.npz"}}
 
     free, limited, missed = measured(tmp_path, tiny.classifier(), tests, **revision)
 
     assert free.requests_per_second == pytest.approx(32 / (0.91 + 0.09 * 32) / PASS_MS * 1000, rel=0.2)
     assert free.memory_mib >= 518
-    assert limited.p99_ms <= 200 < free.p99_ms
+    assert limited.p99_ms <= 150 < free.p99_ms
     assert 1 < limited.in_flight < 32
     assert limited.requests_per_second < free.requests_per_second
     assert missed.in_flight == 1
