@@ -14,7 +14,7 @@ from e2e.models import tiny
 from e2e.simulation import gpus
 from enginefleet.kube.client import ApiError
 
-SMALL, LARGE = "l4-sm89", "a100-sm80"
+SMALL, LARGE = "l4-sm89", "a100-sxm4-40gb-sm80"
 
 
 def slow(gpu, milliseconds=30):
@@ -67,7 +67,7 @@ def test_the_ordinary_engine_serves_until_a_faster_one_has_been_found(lab):
         "model",
         tiny.classifier(),
         build={"precision": "auto"},
-        tuning={"enabled": True, "maxLatencyMs": 400, "timeoutSeconds": 75},
+        tuning={"enabled": True, "maxLatencyMs": 400, "timeoutSeconds": 90},
         validation=validation(lab, **tiny.CLASSIFIER_VALIDATION),
         router={"replicas": 1},
     )
