@@ -94,14 +94,15 @@ def test_each_class_has_its_own_result_which_restarts_and_new_nodes_reuse(lab):
     lab.serve(
         "model",
         tiny.classifier(),
-        build={"precision": "auto"},
-        tuning={"maxLatencyMs": 300, "timeoutSeconds": 150},
+        build={"precision": "auto", "maxBatchSize": 32},
         validation=validation(lab, **tiny.CLASSIFIER_VALIDATION),
     )
     tuned = lab.wait("model", lambda status: is_settled(status, 2), 600)
     print(lab.cli("status", "model", "--tuning"))
-    assert {record.state for record in tuned.tuning} == {"Tuned"}
-    assert "fp8" not in {trial.setting.precision for trial in records(tuned)[LARGE].progress.trials}
+    tried = {each.name: {trial.setting.precision for trial in each.progress.trials} for each in tuned.tuning}
+    assert tried == {SMALL: {None, "fp16", "int8", "fp8"}, LARGE: {None, "fp16", "int8"}}
+    assert records(tuned)[LARGE].setting.precision == "int8"
+    assert precisions(lab) == {records(tuned)[lab.gpu_class_of(pod)].setting.precision for pod in lab.pods("model")}
 
     for pod in (*lab.system_pods("operator"), *lab.system_pods("agent")):
         lab.kill(pod)
@@ -114,7 +115,7 @@ def test_each_class_has_its_own_result_which_restarts_and_new_nodes_reuse(lab):
     assert lab.engines("three", tuned.serving_revision)[0].origin == "Peer"
 
     with steady_answers(lab):
-        lab.edit("model", tuning=None, build={"precision": None})
+        lab.edit("model", build={"precision": None})
         lab.wait("model", lambda status: is_settled(status, 0), 240)
     assert precisions(lab) == {"default"}
 

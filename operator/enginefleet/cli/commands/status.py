@@ -47,7 +47,7 @@ _BUSY_MARK = "*"
 def status(
     kube: Kube, namespace: str, name: str | None, watch: bool, all_namespaces: bool, with_trials: bool, as_json: bool
 ) -> None:
-    """Show each model's state, and its engine, load and cost for each GPU class."""
+    """Show each model's state, engines, load and cost."""
 
     def read() -> list[InferenceModel]:
         if name:
