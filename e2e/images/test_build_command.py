@@ -95,7 +95,7 @@ def classifier(tmp_path, *arguments, cards=None, **spec):
 @pytest.mark.long
 def test_auto_and_tuning_write_the_winners_repository(tmp_path):
     slow = gpus.l4().but(pass_milliseconds=30)  # so that the GPU, and not Triton's Python backend, sets the pace
-    tuning = {"maxLatencyMs": 2000, "timeoutSeconds": 180}
+    tuning = {"maxLatencyMs": 2000, "timeoutSeconds": 120}
 
     done = classifier(tmp_path, "-ojson", cards=[slow], build={"precision": "auto"}, tuning=tuning)
 
@@ -116,3 +116,11 @@ def test_a_search_that_runs_out_of_time_leaves_a_repository(tmp_path):
     assert done.status == 0, done.stdout + done.stderr
     assert "The search " in done.stdout
     assert plan.read(done.out / "mine/1/model.plan").header.precision == "int8"
+
+
+@pytest.mark.long
+def test_fp8_is_refused_at_once_on_an_older_gpu(tmp_path):
+    done = classifier(tmp_path, cards=[gpus.a100()], build={"precision": "fp8"})
+
+    assert done.status == 1
+    assert "fp8 needs SM 89 or newer" in done.stdout

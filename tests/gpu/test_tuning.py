@@ -21,7 +21,7 @@ from tests.onnx_models import dense, normal, save
 
 pytestmark = pytest.mark.skipif(not find_spec("tensorrt_bindings"), reason="this builder is for TensorRT-LLM")
 
-ACCEPTED_ERROR, LATENCY_MS, SEARCH_SECONDS = 0.1, 1000, 180
+ACCEPTED_ERROR, LATENCY_MS, SEARCH_SECONDS = 0.1, 1000, 120
 
 
 @pytest.fixture

@@ -38,7 +38,7 @@ class IdleGpus:
         if all(gpu.exclusive for gpu in assigned.gpus):
             message = "cannot run on this node, whose GPUs are in exclusive-process mode: a new pod would be locked out"
         elif not self._allocations:
-            message = "cannot run while the agent cannot ask the kubelet's pod-resources API which GPUs pods have"
+            message = "cannot run without the kubelet's pod-resources API, which needs the chart's agent.reserveGpus"
         elif self._allocations.is_partial:
             message = "cannot run while a pod has claimed a device whose GPU is unknown, such as a MIG instance"
         else:

@@ -164,7 +164,9 @@ def _show(verified: VerificationResult, search: _Search | None, out: Path) -> No
     if search:
         table_console().print(trial_table(search.trials))
         click.echo(f"The search {'failed' if search.failed else 'ended'} on {search.gpu_class}: {search.message}")
-    show_interface(verified.interface)
+    # The interface has the batch that a client may send, and a tuned Triton forms larger ones.
+    batch = search.winner.max_batch_size if search and search.winner else 0
+    show_interface(verified.interface.replace(max_batch_size=batch or verified.interface.max_batch_size))
     for name, comparison in (verified.interface.comparisons or {}).items():
         click.echo(f"Output {name}: {comparison}")
     click.echo(f"A request of the usual shape takes {verified.measurements.latency_milliseconds} ms")
