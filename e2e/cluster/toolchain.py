@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from e2e.cluster.shell import cached, digest, locked, run
@@ -49,7 +50,8 @@ def binary(name: str) -> Path:
     if name in _DEBIAN:
         return _debian_program(name)
     if name == "promtool":
-        return cached("promtool", "debian", _unpack_promtool) / "usr/bin" / name
+        # conda-forge's Prometheus has no promtool.
+        return cached("promtool", "debian", partial(unpack_debian_package, "prometheus")) / "usr/bin" / name
     packages = _ALONE.get(name, _KUBERNETES)
     prefix = cached("conda", digest(*packages), lambda to: run(sys.executable, "-c", _CONDA_INSTALL, to, *packages))
     path = prefix / "bin" / name
@@ -94,12 +96,12 @@ def haproxy_command() -> list[str | Path]:
     return [libraries / "ld-linux-x86-64.so.2", "--library-path", f"{libraries}:{usr / 'lib'}", usr / "sbin/haproxy"]
 
 
-def _unpack_promtool(directory: Path) -> None:
-    """Installing Debian's package would start a service, and conda-forge's has no promtool."""
+def unpack_debian_package(name: str, directory: Path) -> None:
+    """Unpacks it without installing it, which might start a service."""
     if os.geteuid() == 0:
         with locked("apt"):
             run("apt-get", "update")
-    run("env", "--chdir", directory, "apt-get", "download", "prometheus")
+    run("env", "--chdir", directory, "apt-get", "download", name)
     [package] = directory.glob("*.deb")
     run("dpkg-deb", "--extract", package, directory)
     package.unlink()

@@ -1,16 +1,16 @@
 """`python -m e2e.real_models [WORD...]` remakes the table in docs/project/tested.md, or the rows that match."""
 
-import re
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from e2e.cluster.shell import REPOSITORY, locked
+from e2e.cluster.shell import REPOSITORY
 from e2e.harness import builder_cli
 from e2e.images import product
 from e2e.real_models.catalog import MODELS, RealModel
+from e2e.real_models.table import Table, line
 from enginefleet.api.spec.build import EngineOptions
 from enginefleet.diagnosis import Failure
 from enginefleet.engine.arrays import shapes_of
@@ -24,9 +24,8 @@ from enginefleet.engine.profiles.from_spec import fits
 from enginefleet.engine.task import MODEL_FILE
 from tests.unit.engine.half import HalfPrecision
 
-PAGE = REPOSITORY / "docs/project/tested.md"
 _COLUMNS = ("Model", "Kind", "From", "Derived profile", "Dynamic batching", "URI alone", "With FP16", "FP16's error")
-_TABLE = re.compile(r"(?<=<!-- table -->\n).*(?=<!-- end of table -->)", re.DOTALL)
+_TABLE = Table(REPOSITORY / "docs/project/tested.md", _COLUMNS, [model.name for model in MODELS])
 
 
 def row(model: RealModel, image: str, scratch: Path) -> str:
@@ -42,7 +41,7 @@ def row(model: RealModel, image: str, scratch: Path) -> str:
     half = build("fp16", {"build": {"precision": "fp16"}}) if alone["valid"] else None
     profile, error = _in_fp16(model, path, scratch)
     batched = ("yes" if alone["dynamicBatching"] else "no") if alone["valid"] else ""
-    return _line(model.name, model.kind, model.file, profile, batched, _verdict(alone), _verdict(half), error)
+    return line(model.name, model.kind, model.file, profile, batched, _verdict(alone), _verdict(half), error)
 
 
 def _in_fp16(model: RealModel, path: Path, scratch: Path) -> tuple[str, str]:
@@ -80,27 +79,13 @@ def _verdict(answer: dict | None) -> str:
     return "" if answer is None else "serves" if answer["valid"] else f"`{answer['problems'][0]['reason']}`"
 
 
-def _line(*cells: object) -> str:
-    return f"| {' | '.join(map(str, cells))} |\n"
-
-
-def _write(line: str) -> None:
-    """In place of the model's old row. Several runs may write at once."""
-    with locked("real-models-page"):
-        page = PAGE.read_text()
-        rows = {old.split(" | ")[0]: old for old in [*_TABLE.findall(page)[0].splitlines(keepends=True), line]}
-        table = _line(*_COLUMNS) + f"|{'---|' * len(_COLUMNS)}\n"
-        table += "".join(rows.get(f"| {model.name}", "") for model in MODELS)
-        PAGE.write_text(_TABLE.sub(lambda _: table, page))
-
-
 def main(words: list[str]) -> None:
     image = product.builder_image()
     for model in MODELS:
         if not words or any(word.lower() in model.name.lower() for word in words):
             with TemporaryDirectory() as scratch:
-                _write(line := row(model, image, Path(scratch)))
-            print(line, end="", flush=True)
+                _TABLE.write(model.name, text := row(model, image, Path(scratch)))
+            print(text, end="", flush=True)
 
 
 if __name__ == "__main__":

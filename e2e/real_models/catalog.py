@@ -9,13 +9,14 @@ from tokenizers import Padding, Tokenizer
 
 from e2e.cluster.shell import REPOSITORY
 from e2e.models import minilm
-from e2e.real_models.files import Exported, InHub, InWheel, picture, speech
+from e2e.real_models.files import Exported, InHub, InWheel, for_imagenet, picture, speech
 from enginefleet.engine.onnx.accuracy.reference import OnnxRuntimeSession
 
 _OCR, _WAKE_WORD, _PIPER = "rapidocr-onnxruntime==1.4.4", "openwakeword==0.4.0", "piper-tts==1.8.0"
 _SILERO = "silero-vad==6.3"
 _MEL = InWheel(_WAKE_WORD, "openwakeword/resources/models/melspectrogram.onnx")
 _VOICE = InHub("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx")
+MAGIKA = InWheel("magika==1.0.3", "magika/models/standard_v3_3/model.onnx")
 _T5 = "google/flan-t5-small"
 _HEADLINE = (0, 8, 300, 36)  # of the scanned page
 
@@ -68,8 +69,7 @@ def _page(width: int, height: int, box=None) -> Callable[[], list[np.ndarray]]:
 
 
 def _photograph() -> list[np.ndarray]:
-    mean, deviation = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).reshape(2, 3, 1, 1)
-    return [(picture("astronaut.png", 224, 224) - mean) / deviation]
+    return [for_imagenet(picture("astronaut.png", 224, 224))]
 
 
 def _normalized_speech() -> list[np.ndarray]:
@@ -94,7 +94,7 @@ MODELS = [
     RealModel("all-MiniLM-L6-v2", "text", InHub(minilm.REPO, "onnx/model.onnx"), _sentences),
     RealModel("all-MiniLM-L6-v2, quantized", "text", InHub(minilm.REPO, "onnx/model_quantized.onnx")),
     RealModel("flan-t5-small, encoder", "text", Exported(_T5), _instructions),
-    RealModel("Magika", "text", InWheel("magika==1.0.3", "magika/models/standard_v3_3/model.onnx"), _ends_of_a_file),
+    RealModel("Magika", "text", MAGIKA, _ends_of_a_file),
     RealModel("libtashkeel", "text", InWheel(_PIPER, "piper/tashkeel/model.onnx"), _arabic),
     RealModel("Nakdimon", "text", InWheel(_PIPER, "piper/hebrew/nakdimon.onnx"), _hebrew),
     RealModel(

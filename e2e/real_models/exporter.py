@@ -10,6 +10,7 @@ import transformers
 
 _BATCH, _LENGTH = torch.export.Dim.DYNAMIC, torch.export.Dim.DYNAMIC
 _TOKENS = torch.ones(2, 16, dtype=torch.int64)
+_PICTURES = {"pixel_values": torch.zeros(2, 3, 224, 224)}
 
 # Each model's class, example inputs, dynamic axes and output.
 _MODELS = {
@@ -25,12 +26,14 @@ _MODELS = {
         {0: _BATCH, 1: _LENGTH},
         "logits",
     ),
-    "microsoft/resnet-50": (
-        "ResNetForImageClassification",
-        {"pixel_values": torch.zeros(2, 3, 224, 224)},
-        {0: _BATCH},
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": (
+        "DistilBertForSequenceClassification",
+        {"input_ids": _TOKENS, "attention_mask": _TOKENS.clone()},
+        {0: _BATCH, 1: _LENGTH},
         "logits",
     ),
+    "microsoft/resnet-18": ("ResNetForImageClassification", _PICTURES, {0: _BATCH}, "logits"),
+    "microsoft/resnet-50": ("ResNetForImageClassification", _PICTURES, {0: _BATCH}, "logits"),
 }
 
 

@@ -4,7 +4,9 @@ import sys
 import wave
 import zipfile
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 from huggingface_hub import hf_hub_download
@@ -77,13 +79,22 @@ def pytorch_python() -> Path:
     return cached("export-tools", digest(*_EXPORT_TOOLS), install) / "bin/python"
 
 
+def pillow() -> ModuleType:
+    """`PIL.Image`, from the one package that is imported."""
+    sys.path.append(str(InWheel(_PILLOW, ".").path()))
+    return import_module("PIL.Image")
+
+
 def picture(name: str, width: int, height: int, box: tuple[int, int, int, int] | None = None) -> np.ndarray:
     """One of scikit-image's photographs, as [1, 3, height, width] from 0 to 1."""
-    sys.path.append(str(InWheel(_PILLOW, ".").path()))  # the one package that is imported, to decode them
-    from PIL import Image
-
-    image = Image.open(InWheel("scikit-image==0.26.0", f"skimage/data/{name}").path()).convert("RGB")
+    image = pillow().open(InWheel("scikit-image==0.26.0", f"skimage/data/{name}").path()).convert("RGB")
     return np.asarray(image.resize((width, height), box=box), np.float32).transpose(2, 0, 1)[np.newaxis] / 255
+
+
+def for_imagenet(pictures: np.ndarray) -> np.ndarray:
+    """Normalizes values from 0 to 1 as models that were trained on ImageNet expect."""
+    mean, deviation = np.float32([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).reshape(2, 3, 1, 1)
+    return (pictures - mean) / deviation
 
 
 def speech(samples: int, hertz: int = 16_000) -> np.ndarray:

@@ -5,7 +5,6 @@ import gzip
 import hashlib
 import io
 import json
-import os
 import socket
 import subprocess
 import tarfile
@@ -14,6 +13,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
 from typing import Self
 from urllib.parse import parse_qs, urlsplit
@@ -24,7 +24,8 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import padding, rsa
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from e2e.cluster.shell import cached, locked, run, wait_until
+from e2e.cluster.shell import cached, wait_until
+from e2e.cluster.toolchain import unpack_debian_package
 from tests.servers.base import Reply, Request, Server
 
 USER, PASSWORD = "reader", "sesame-street"
@@ -36,18 +37,7 @@ _TITLE = "org.opencontainers.image.title"
 
 def registry_binary() -> Path:
     """Unpacks it on first use, so call this before entering a network namespace with no way out."""
-    return cached("registry", "debian", _unpack) / "usr/bin/docker-registry"
-
-
-def _unpack(directory: Path) -> None:
-    """Unpacks Debian's package, since installing it would start a service."""
-    if os.geteuid() == 0:
-        with locked("apt"):
-            run("apt-get", "update")
-    run("env", "--chdir", directory, "apt-get", "download", "docker-registry")
-    [package] = directory.glob("*.deb")
-    run("dpkg-deb", "--extract", package, directory)
-    package.unlink()
+    return cached("registry", "debian", partial(unpack_debian_package, "docker-registry")) / "usr/bin/docker-registry"
 
 
 def docker_config(place: str, password: str = PASSWORD) -> str:
