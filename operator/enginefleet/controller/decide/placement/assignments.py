@@ -103,10 +103,8 @@ def assign(
         if not (own := [orders[name, engine.gpu_class] for engine in eligible.wanted]):
             continue
         lacking, recheck = [key for key in digests if key not in eligible.agent.sources], inputs.recheck.get(name, "")
-        building, extra = (
-            [order for order in own if order.compile or order.peers],
-            inputs.orders.get((name, revision.name)),
-        )
+        building = [order for order in own if order.compile or order.peers]
+        extra = inputs.orders.get((name, revision.name))
         has_work = bool(building or extra)
         if not (has_work or recheck) and all(engine.is_ready for engine in eligible.wanted):
             classes = tuple(order.gpu_class for order in own)

@@ -46,26 +46,26 @@ def calibrate(
             revision = part.release.revision
             if not revision.quantized_precisions or revision.is_outdated or calibration_for(revision, history, model):
                 continue
-            order = fingerprint(
-                [model.metadata.uid, revision.calibration_key, revision.quantized_precisions, model.retry_token]
-            )
+            order = _order_id(revision, model)
             is_needed = placement is searched or _lacks_quantized_engine(part)
             if not (is_needed and (node := _calibrator(part, order, model.namespace))):
                 continue
             report = _report(node, order)
             if not (report and report.calibration):
-                message = f"node {node.name} calibrates the model" + (
-                    f": {report.message}" if report and report.message else ""
-                )
+                detail = f": {report.message}" if report and report.message else ""
+                message = f"node {node.name} calibrates the model{detail}"
                 return history, PendingCalibration(order, node.name, revision.name, message)
-            history = _with_stored(
-                history, StoredCalibration(calibration=report.calibration, retry=model.retry_token), placements
-            )
+            ended = StoredCalibration(calibration=report.calibration, retry=model.retry_token)
+            history = _with_stored(history, ended, placements)
     return history, None
 
 
 def is_quantized(revision: Revision, gpu_class: str) -> bool:
     return bool(revision.quantized_precisions) and revision.for_class(gpu_class).engine.precision in QUANTIZED
+
+
+def _order_id(revision: Revision, model: InferenceModel) -> str:
+    return fingerprint([model.metadata.uid, revision.calibration_key, revision.quantized_precisions, model.retry_token])
 
 
 def _lacks_quantized_engine(placement: Placement) -> bool:
