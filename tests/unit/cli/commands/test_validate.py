@@ -76,7 +76,16 @@ def test_yaml_means_what_it_means_to_kubectl(lines):
         ("build: {max_batch_size: 8}", "spec.build.max_batch_size", "unknown field; did you mean maxBatchSize?"),
         ("precision: fp16", "spec.precision", "unknown field; did you mean spec.build.precision?"),
         ("modelFormat: {zzz: 1}", "spec.modelFormat.zzz", "unknown field; known here: name"),
-        ("build: {precision: int8}", "spec.build.precision", "must be 'fp32' or 'fp16', not \"int8\""),
+        (
+            "build: {precision: int4}",
+            "spec.build.precision",
+            "must be 'fp32', 'fp16', 'int8', 'fp8' or 'auto', not \"int4\"",
+        ),
+        (
+            "build: {precision: int8}",
+            "spec.validation",
+            "needs real inputs in samplesUri: the precisions int8, fp8 and auto are calibrated and judged on them",
+        ),
         ("env: [{name: A, value: y}]", "spec.env[0].value", "must be text: put it in quotes"),
         ("podLabels: {version: 1.0}", "spec.podLabels.version", "must be text: put it in quotes"),
         (
