@@ -1891,6 +1891,93 @@ spec:
                             - digest
                             type: object
                           type: array
+                        calibration:
+                          description: That revision's recipes, by which a quantized graph runs on the CPU.
+                          properties:
+                            key:
+                              description: A hash of the weights, the samples, `validation` and the options that
+                                shape the graph.
+                              type: string
+                            recipes:
+                              additionalProperties:
+                                description: How to quantize a model to one precision.
+                                properties:
+                                  ranges:
+                                    description: For each layer with weights, in execution order, the range of its
+                                      input. A layer with 0 stays in FP16.
+                                    items:
+                                      type: number
+                                    maxItems: 1024
+                                    type: array
+                                  loss:
+                                    description: The loss with these ranges, on the CPU.
+                                    properties:
+                                      relativeError:
+                                        description: The largest relative L2 error of any output.
+                                        type: number
+                                      cosine:
+                                        type: number
+                                        description: The lowest of the outputs' mean cosines.
+                                      topClassAgreement:
+                                        type: number
+                                        description: The share of answers with the float model's top class. It is
+                                          absent if no output holds class scores.
+                                    required:
+                                    - relativeError
+                                    type: object
+                                  problem:
+                                    properties:
+                                      reason:
+                                        description: The cause, in one word. docs/reference/reasons.md lists the
+                                          reasons.
+                                        type: string
+                                      message:
+                                        description: What happened.
+                                        type: string
+                                      remedy:
+                                        description: What to do about it.
+                                        type: string
+                                      evidence:
+                                        description: The log lines that show the cause.
+                                        items:
+                                          type: string
+                                        type: array
+                                      stage:
+                                        enum:
+                                        - Fetch
+                                        - Check
+                                        - Build
+                                        - Verify
+                                        - Load
+                                        - Schedule
+                                        - Scale
+                                        - Access
+                                        type: string
+                                        description: The step that failed.
+                                      scope:
+                                        description: 'What is at fault: the model, the model on this GPU class,
+                                          one node, or one GPU.'
+                                        enum:
+                                        - Model
+                                        - Class
+                                        - Node
+                                        - GPU
+                                        type: string
+                                      transient:
+                                        description: Whether it is retried automatically.
+                                        type: boolean
+                                    required:
+                                    - reason
+                                    - message
+                                    type: object
+                                    description: Why the precision cannot be used.
+                                type: object
+                              description: The recipe for `int8`, for `fp8`, or for both.
+                              type: object
+                          required:
+                          - key
+                          - recipes
+                          type: object
                       required:
                       - id
                       - gpuClass

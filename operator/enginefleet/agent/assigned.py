@@ -33,6 +33,7 @@ class AssignedEngine:
     engine: EngineOrder
     gpus: Sequence[Gpu]
     driver: str
+    needs_samples: bool = True
 
     @property
     def gpu_class(self) -> str:
@@ -57,7 +58,8 @@ class AssignedEngine:
 
     @property
     def source_digests(self) -> dict[str, str]:
-        return self.assignment.revision.source_digests(self.assignment.namespace)
+        digests = self.assignment.revision.source_digests(self.assignment.namespace)
+        return digests if self.needs_samples else {self.source_key: digests[self.source_key]}
 
     def offers_of(self, key: str) -> list[Offer]:
         """Returns the offers of a source whose digest is the one that the revision pins."""
@@ -83,8 +85,8 @@ class AssignedEngine:
         """The engine that this one is compared with, which the node need not hold."""
         if not (self.comparison_id and (order := self.assignment.comparison)):
             return None
-        revision = order.baseline.replace(samples_digest=None)  # the canary's samples are used
-        return replace(self, assignment=self.assignment.replace(revision=revision, sources=order.sources))
+        other = self.assignment.replace(revision=order.baseline, sources=order.sources, calibration=order.calibration)
+        return replace(self, assignment=other, needs_samples=False)  # the canary's are used
 
     @property
     def calibration(self) -> Calibration | None:

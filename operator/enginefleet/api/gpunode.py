@@ -59,6 +59,8 @@ class ComparisonOrder(Schema):
     """The revision that serves. If the node lacks its engine, its graph runs on the CPU."""
     sources: list[Offer] = []
     """Where that revision's files can be downloaded, if the node lacks them."""
+    calibration: Calibration | None = None
+    """That revision's recipes, by which a quantized graph runs on the CPU."""
 
 
 class Assignment(Schema):

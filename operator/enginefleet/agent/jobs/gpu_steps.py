@@ -49,7 +49,8 @@ class RevisionFiles:
     def task(self) -> Task:
         assignment = self.assigned.assignment
         task = Task.on_class(self.assigned.gpu_class, assignment.model, assignment.revision, self.source.model.files)
-        return task.replace(samples=self.source.samples, engine=self.engine and self.engine.files)
+        engine, calibration = self.engine and self.engine.files, self.assigned.calibration
+        return task.replace(samples=self.source.samples, engine=engine, calibration=calibration)
 
 
 class GpuSteps:

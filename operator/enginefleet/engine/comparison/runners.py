@@ -9,7 +9,7 @@ from pathlib import Path
 import onnx
 
 from enginefleet.api.interface import Interface, Tensor
-from enginefleet.api.spec.build import QUANTIZED, TritonOptions
+from enginefleet.api.spec.build import TritonOptions
 from enginefleet.engine.arrays import Arrays, Infer
 from enginefleet.engine.onnx.file_comparison import FileAsEngine
 from enginefleet.engine.onnx.graph.loading import graph_inputs, read_inlined
@@ -17,7 +17,6 @@ from enginefleet.engine.onnx.graph.upcast import has_type
 from enginefleet.engine.onnx.inputs.sample_files import numpy_type
 from enginefleet.engine.onnx.interface import stored_decisions
 from enginefleet.engine.onnx.prepare import prepare
-from enginefleet.engine.onnx.quantize.calibrate import calibration_for
 from enginefleet.engine.task import MODEL_FILE, NETWORK_FILE, PLAN_FILE, BuildDecisions, Network, Task
 from enginefleet.engine.triton.config import CONFIG_FILE, render_config
 from enginefleet.engine.triton.repository import Repository
@@ -50,10 +49,6 @@ def running(canary: Task, baseline: Task, directory: Path) -> Iterator[tuple[Run
 def _on_cpu(task: Task, directory: Path) -> Runner:
     """Runs the graph that the compiler would get, so that a change of precision shows."""
     directory.mkdir()
-    if task.revision.engine.precision in QUANTIZED and not task.recipe:
-        # Only the newest recipes are stored. The same samples give the same ones again.
-        own = task.replace(revision=task.revision.replace(overrides=[]))
-        task = task.replace(calibration=calibration_for(own, directory))
     decisions = prepare(task.graph, task.revision.engine, directory, task.fixed_shapes, task.recipe)
     graph = read_inlined(directory / MODEL_FILE)
     outputs = [value.name for value in graph.graph.output]

@@ -4,6 +4,7 @@ import pytest
 
 from enginefleet.api.gpunode import ComparisonOrder
 from tests.unit.agent.builders import assignment
+from tests.unit.agent.jobs.test_calibration import RECIPE, in_precision, with_recipes
 from tests.unit.agent.node import until
 from tests.unit.agent.test_reconciler import node  # noqa: F401
 
@@ -49,6 +50,20 @@ def test_a_serving_revision_that_the_node_lacks_is_copied_and_runs_on_the_cpu(pa
     order(pair, baseline=other.revision, sources=other.sources)
     assert result(pair).relative_error == 0.5
     assert runs(pair) == [("GPU-a", True, False)]
+
+
+def test_a_quantized_serving_revision_runs_as_its_engine_or_by_its_recipe(pair):
+    samples = pair.offer("samples", 5)
+    old = pair.old.replace(
+        revision=pair.old.revision.replace(name="m-2", samples_digest=samples.digest), sources=[samples]
+    )
+    pair.old = with_recipes(in_precision(old, "int8"), int8=RECIPE)
+    pair.assign(pair.old, pair.new)
+    until(lambda: all(engine.state == "Ready" for engine in pair.report().engines))
+    order(pair, calibration=pair.old.calibration)
+    assert result(pair).relative_error == 0.5
+    assert runs(pair) == [("GPU-a", True, True)]
+    assert pair.runs("compare")[0][1]["baseline"]["calibration"]["recipes"]["int8"]["ranges"] == RECIPE.ranges
 
 
 def test_an_outdated_engine_is_not_loaded(pair):

@@ -13,6 +13,7 @@ from enginefleet.api.difference import Difference
 from enginefleet.cli.main import main
 from enginefleet.engine.comparison.step import compare
 from enginefleet.engine.model_repository.source.contents import read_repository
+from enginefleet.engine.onnx.quantize.calibrate import calibration_for
 from enginefleet.engine.task import DIFFERENCE_FILE, SAMPLES_FILE, Task
 from tests.onnx_models import dense, encoder, normal, save, small
 from tests.unit.engine.model_repository.repositories import DOUBLE, PIPELINE, ensemble, saved, step
@@ -37,6 +38,8 @@ def difference(tmp_path):
         canary = revision(new, directory / "new", **parts)
         if samples:
             np.savez(canary.source / SAMPLES_FILE, **samples)
+        if canary.revision.quantized_precisions:
+            canary = canary.replace(calibration=calibration_for(canary, directory))
         compare(canary.replace(baseline=revision(old, directory / "old", **serving or {})), directory)
         return Difference.model_validate_json((directory / DIFFERENCE_FILE).read_bytes())
 
@@ -54,7 +57,7 @@ def retrained(model, by):
     return copy
 
 
-def test_a_quantized_side_runs_with_its_pairs_even_if_its_recipe_is_gone(difference):
+def test_a_quantized_side_runs_with_the_pairs_of_its_recipe(difference):
     parts = {"engine": {"precision": "int8"}, "validation": {"samplesUri": "s3://b/s.npz", "minCosine": 0.99}}
     found = difference(dense(), dense(), samples={"x": normal(32, 32)}, **parts)
     assert 0.005 < found.relative_error < 0.1

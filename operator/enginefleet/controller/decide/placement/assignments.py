@@ -15,7 +15,7 @@ from enginefleet.api.revision import Revision
 from enginefleet.api.source.fetch import PinnedSource
 from enginefleet.api.tokens import Tokens, legacy_token, owner_of, token_hash
 from enginefleet.api.waits import WaitReason
-from enginefleet.controller.decide.placement.calibration import calibration_for, is_quantized
+from enginefleet.controller.decide.placement.calibration import calibration_for, is_quantized, stored_calibration
 from enginefleet.controller.decide.placement.eligibility import EligibleNode, NodeEngine, is_local
 from enginefleet.controller.decide.placement.orders import NodeOrders
 from enginefleet.controller.decide.placement.state import Placement
@@ -139,7 +139,9 @@ def with_comparison(
     own = next(p for p in placements if p.release.revision.name == assignment.revision.name and node in p.nodes)
     peers = [] if key in own.nodes[node].agent.sources else nodes_with_source(model, key, placements)[:2]
     offers = [_offer(assignment.token, peer, f"sources/{key}", order.baseline.source_digest) for peer in peers]
-    return assignment.replace(comparison=order.replace(sources=offers))
+    canary, serving = (stored_calibration(each, model.status.history) for each in (assignment.revision, order.baseline))
+    order = order.replace(sources=offers, calibration=serving and serving.calibration)
+    return assignment.replace(comparison=order, calibration=canary and canary.calibration)
 
 
 def _source_bytes(model: InferenceModel, revision: Revision, pinned: PinnedSource | None) -> int:

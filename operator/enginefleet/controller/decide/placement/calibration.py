@@ -24,17 +24,19 @@ class PendingCalibration:
     message: str
 
 
-def calibration_for(revision: Revision, history: History, model: InferenceModel) -> Calibration | None:
-    """Returns the revision's recipes. The retry annotation makes those that were refused be worked out again."""
-    if not (precisions := revision.quantized_precisions):
+def stored_calibration(revision: Revision, history: History) -> StoredCalibration | None:
+    if not (precisions := set(revision.quantized_precisions)):
         return None
-    key = revision.calibration_key
-    for stored in history.calibrations:
-        recipes = stored.calibration.recipes
-        if stored.calibration.key == key and recipes.keys() >= set(precisions):
-            is_retried = stored.retry != model.retry_token and any(recipes[name].problem for name in precisions)
-            return None if is_retried else stored.calibration
-    return None
+    same = (each for each in history.calibrations if each.calibration.key == revision.calibration_key)
+    return next((each for each in same if each.calibration.recipes.keys() >= precisions), None)
+
+
+def calibration_for(revision: Revision, history: History, model: InferenceModel) -> Calibration | None:
+    """Returns the recipes to build with. The retry annotation makes those that were refused be worked out again."""
+    if not (stored := stored_calibration(revision, history)):
+        return None
+    is_refused = any(stored.calibration.recipes[name].problem for name in revision.quantized_precisions)
+    return None if is_refused and stored.retry != model.retry_token else stored.calibration
 
 
 def calibrate(

@@ -1,6 +1,7 @@
 """`precision: int8` in the toy cluster."""
 
 from enginefleet.api.names import RETRY_ANNOTATION
+from enginefleet.kube import kinds
 from tests.unit.controller.toy.agents import WRONG_ANSWERS
 from tests.unit.controller.toy.cluster import Cluster
 from tests.unit.controller.world import A100, L4
@@ -54,3 +55,13 @@ def test_a_refused_precision_fails_the_build_and_the_old_release_serves_on():
     cluster.edit(annotations={RETRY_ANNOTATION: "1"})
     cluster.run(60)
     assert cluster.agents.tuning.calibrated == ["a", "a"]
+
+
+def test_a_canarys_comparison_gets_the_recipes_of_both_releases():
+    cluster = Cluster({"a": [L4, L4]}).serve(**INT8)
+    cluster.agents.difference, cluster.agents.tuning.recipe = None, {"ranges": [2.0]}
+    cluster.edit(canaryTrafficPercent=10, validation={"minCosine": 0.9})
+    cluster.until(lambda: cluster.agents.compared)
+    (job,) = (job for job in cluster.api.get(kinds.GPU_NODE, "", "a")["spec"]["revisions"] if "comparison" in job)
+    recipes = [side["calibration"]["recipes"]["int8"]["ranges"] for side in (job, job["comparison"])]
+    assert recipes == [[2.0], [1.5]]
