@@ -11,7 +11,7 @@ from enginefleet.api.schema import Resource, Schema
 from enginefleet.api.spec.accelerators import AcceleratorSelector
 from enginefleet.api.spec.access import Access
 from enginefleet.api.spec.autoscaling import Autoscaling
-from enginefleet.api.spec.build import Build, TritonOptions, Validation
+from enginefleet.api.spec.build import CALIBRATED, Build, TritonOptions, Validation
 from enginefleet.api.spec.format_rules import FORMAT_RULES
 from enginefleet.api.spec.overrides import ClassOverrides
 from enginefleet.api.spec.pod import PodSettings, Resources
@@ -139,13 +139,17 @@ class ModelSpec(PodSettings, SourceSpec):
     @property
     def is_searched(self) -> bool:
         """Whether the spec asks for a search on any GPU class."""
-        precisions = [self.build.precision, *(override.precision for override in self.class_overrides)]
-        return bool(self.tuning and self.tuning.enabled) or "auto" in precisions
+        return bool(self.tuning and self.tuning.enabled) or "auto" in self.precisions
 
     @property
     def precisions(self) -> set[str | None]:
         """The precisions that `build` and `classOverrides` ask for."""
         return {self.build.precision, *(override.precision for override in self.class_overrides if override.precision)}
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether some GPU class's precision needs a calibration on the samples."""
+        return not self.precisions.isdisjoint(CALIBRATED)
 
     def search_limits(self, gpu_class: str) -> SearchLimits | None:
         """Returns what is searched on this GPU class, or None if nothing is."""

@@ -14,6 +14,7 @@ MAX_PROFILES = 16
 EnginePrecision = Literal["fp32", "fp16", "int8", "fp8"]
 Precision = Literal["fp32", "fp16", "int8", "fp8", "auto"]
 QUANTIZED: tuple[EnginePrecision, ...] = ("int8", "fp8")
+CALIBRATED: tuple[Precision, ...] = (*QUANTIZED, "auto")
 LEAST_SM_FOR_FP8 = 89
 
 Shape = Annotated[list[Annotated[int, Field(ge=0, le=2**31 - 1)]], Field(max_length=MAX_RANK)]

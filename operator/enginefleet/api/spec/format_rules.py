@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from enginefleet.api.schema import Schema, ValidationRule
-from enginefleet.api.spec.build import QUANTIZED, EngineOptions, TritonOptions, Validation
+from enginefleet.api.spec.build import CALIBRATED, EngineOptions, TritonOptions, Validation
 from enginefleet.api.spec.llm import LlmOptions
 
 _ONNX, _REPOSITORY, _LLM = "onnx", "triton", "tensorrt-llm"
@@ -67,16 +67,11 @@ def _is_default(path: str, default: object) -> str:
     return f"(!has({path}) || {test})"
 
 
-_CALIBRATED = (*QUANTIZED, "auto")
 _IS_CALIBRATED = (
-    f"(has(self.build) && has(self.build.precision) && self.build.precision in {list(_CALIBRATED)}"
+    f"(has(self.build) && has(self.build.precision) && self.build.precision in {list(CALIBRATED)}"
     " || has(self.classOverrides)"
-    f" && self.classOverrides.exists(o, has(o.precision) && o.precision in {list(_CALIBRATED)}))"
+    f" && self.classOverrides.exists(o, has(o.precision) && o.precision in {list(CALIBRATED)}))"
 )
-
-
-def _is_calibrated(spec: Any) -> bool:
-    return any(options.precision in _CALIBRATED for options in (spec.build, *spec.class_overrides))
 
 
 FORMAT_RULES = (
@@ -122,20 +117,20 @@ FORMAT_RULES = (
         "build",
         "takes the precisions int8, fp8 and auto only for modelFormat.name: onnx",
         _IS_CALIBRATED,
-        _is_calibrated,
+        lambda spec: spec.is_calibrated,
     ),
     ValidationRule(
         "needs real inputs in samplesUri: the precisions int8, fp8 and auto are calibrated and judged on them",
         f"!{_has_format(_ONNX)} || !{_IS_CALIBRATED} || has(self.validation)"
         " && (has(self.validation.samplesUri) && self.validation.samplesUri != ''"
         " || has(self.validation.samples) && size(self.validation.samples) > 0)",
-        lambda spec: spec.model_format.name != _ONNX or not _is_calibrated(spec) or spec.validation.has_samples,
+        lambda spec: spec.model_format.name != _ONNX or not spec.is_calibrated or spec.validation.has_samples,
         field="validation",
     ),
     ValidationRule(
         "cannot be false with the precisions int8, fp8 and auto, which are judged against the float model",
         f"!{_IS_CALIBRATED} || !has(self.validation) || {_is_default('self.validation.compareOutputs', True)}",
-        lambda spec: not _is_calibrated(spec) or spec.validation.compare_outputs,
+        lambda spec: not spec.is_calibrated or spec.validation.compare_outputs,
         field="validation.compareOutputs",
     ),
     _only_for((_ONNX,), "tuning", "tuning", None),

@@ -48,7 +48,7 @@ def prepare(model: Path, manifest: Path | None, out: Path, as_json: bool, sample
     _, spec, problems = read_spec(manifest)
     interface, precision, recipes = None, None, dict[str, Recipe]()
     if spec and not problems:
-        if spec.precisions.isdisjoint({*QUANTIZED, "auto"}):
+        if not spec.is_calibrated:
             if samples:
                 raise click.UsageError("--samples is for a manifest (-f) with the precision int8, fp8 or auto")
         else:

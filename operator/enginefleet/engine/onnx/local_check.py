@@ -38,7 +38,7 @@ def checked_decisions(spec: ModelSpec, path: Path, fixed: Shapes | None = None) 
         decisions = decide(analysis, spec.build)
         if not spec.precisions.isdisjoint(QUANTIZED):  # `auto` does without them
             check_quantizable(analysis.model)
-        if not spec.precisions.isdisjoint({*QUANTIZED, "auto"}) and not spec.validation.samples_uri:
+        if spec.is_calibrated and not spec.validation.samples_uri:
             inline = Sampler(analysis.model, analysis.inputs, spec.validation.samples).samples
             divide(distinct_rows(inline, analysis.inputs, rows_mix=bool(decisions.why_rows_mix)))
         for index, options in overridden_profiles(spec):
