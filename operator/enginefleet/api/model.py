@@ -13,7 +13,7 @@ from enginefleet.api.spec.access import Access
 from enginefleet.api.spec.autoscaling import Autoscaling
 from enginefleet.api.spec.build import CALIBRATED, Build, TritonOptions, Validation
 from enginefleet.api.spec.format_rules import FORMAT_RULES
-from enginefleet.api.spec.overrides import ClassOverrides
+from enginefleet.api.spec.overrides import ClassOverrides, override_for
 from enginefleet.api.spec.pod import PodSettings, Resources
 from enginefleet.api.spec.repository import OptionsByModel
 from enginefleet.api.spec.rollout import PlacementOptions, Rollout
@@ -154,7 +154,7 @@ class ModelSpec(PodSettings, SourceSpec):
     def search_limits(self, gpu_class: str) -> SearchLimits | None:
         """Returns what is searched on this GPU class, or None if nothing is."""
         tuning = self.tuning or Tuning(enabled=False)
-        override = next((each for each in self.class_overrides if each.selector.matches(gpu_class)), None)
+        override = override_for(self.class_overrides, gpu_class)
         limits = SearchLimits(
             precision=((override and override.precision) or self.build.precision) == "auto",
             serving=tuning.enabled,

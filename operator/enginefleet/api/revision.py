@@ -8,9 +8,16 @@ from enginefleet.api.protocols import ProtocolName
 from enginefleet.api.runtime import Runtime
 from enginefleet.api.schema import Json, Metadata, Schema
 from enginefleet.api.spec.accelerators import GpuFilter
-from enginefleet.api.spec.build import QUANTIZED, EngineOptions, EnginePrecision, TritonOptions, Validation
+from enginefleet.api.spec.build import (
+    QUANTIZED,
+    EngineOptions,
+    EnginePrecision,
+    TritonOptions,
+    Validation,
+    quantized_among,
+)
 from enginefleet.api.spec.llm import Checkpoint
-from enginefleet.api.spec.overrides import ClassOverride, ClassOverrides
+from enginefleet.api.spec.overrides import ClassOverrides, override_for
 from enginefleet.api.spec.repository import ONNX_RUNTIME, ModelOptions, OptionsByModel, RepositoryModel
 from enginefleet.api.tuning import TunedSetting
 
@@ -84,9 +91,6 @@ class Revision(Schema):
     def can_be_made_by(self, runtime: Runtime) -> bool:
         return runtime == self.runtime and not self.is_outdated
 
-    def override_for(self, gpu_class: str) -> ClassOverride | None:
-        return next((override for override in self.overrides if override.selector.matches(gpu_class)), None)
-
     def for_class(self, gpu_class: str) -> "Revision":
         """Returns the revision with this class's entry of `classOverrides` and its tuned setting applied."""
         own = self._overridden(gpu_class)
@@ -105,7 +109,7 @@ class Revision(Schema):
         return self.replace(name="", tuned={})
 
     def _overridden(self, gpu_class: str) -> "Revision":
-        if not (override := self.override_for(gpu_class)):
+        if not (override := override_for(self.overrides, gpu_class)):
             return self
         models = self.models and {
             name: own.replace(precision=override.precision or own.precision) for name, own in self.models.items()
@@ -116,8 +120,7 @@ class Revision(Schema):
     @property
     def quantized_precisions(self) -> list[EnginePrecision]:
         """The precisions for which some GPU class may need a recipe."""
-        asked = {self.engine.precision, *(override.precision for override in self.overrides)}
-        return [precision for precision in QUANTIZED if {precision, "auto"} & asked]
+        return quantized_among({self.engine.precision, *(override.precision for override in self.overrides)})
 
     @property
     def calibration_key(self) -> str:

@@ -20,6 +20,11 @@ LEAST_SM_FOR_FP8 = 89
 Shape = Annotated[list[Annotated[int, Field(ge=0, le=2**31 - 1)]], Field(max_length=MAX_RANK)]
 
 
+def quantized_among(asked: set[str | None]) -> list[EnginePrecision]:
+    """Returns the quantized precisions that are asked for by name, or all of them for `auto`."""
+    return [precision for precision in QUANTIZED if {precision, "auto"} & asked]
+
+
 def _ordered(low: str, high: str) -> ValidationRule:
     # CEL has no zip before Kubernetes 1.33, so the rule lists the axes.
     return ValidationRule(

@@ -36,3 +36,8 @@ class ClassOverride(Schema):
 
 
 ClassOverrides = Annotated[list[ClassOverride], Field(max_length=8)]
+
+
+def override_for(overrides: ClassOverrides, gpu_class: str) -> ClassOverride | None:
+    """Returns the first entry that selects the GPU class."""
+    return next((override for override in overrides if override.selector.matches(gpu_class)), None)

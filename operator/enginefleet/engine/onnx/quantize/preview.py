@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 from enginefleet.api.calibration import Recipe
 from enginefleet.api.model import ModelSpec
 from enginefleet.api.problem import Problem
-from enginefleet.api.spec.build import QUANTIZED
+from enginefleet.api.spec.build import quantized_among
 from enginefleet.diagnosis import Reason
 from enginefleet.engine.onnx.accuracy.metrics.tolerance import ORDINARY_TOLERANCE
 from enginefleet.engine.onnx.prepare import prepare
@@ -23,7 +23,7 @@ def preview(
     """Returns the recipe of each precision that some GPU class may get. For `auto`, FP16 gets one without ranges."""
     asked = spec.precisions
     found = {"fp16": _in_fp16(source, spec, samples, scratch)} if "auto" in asked else {}
-    if precisions := [precision for precision in QUANTIZED if {precision, "auto"} & asked]:
+    if precisions := quantized_among(asked):
         found |= find_recipes(source, spec.build, spec.validation, samples, precisions, scratch, progress)
     return found
 
