@@ -1569,8 +1569,8 @@ spec:
                     type: string
                   sampleRate:
                     description: The fraction of requests to trace. The default is 0.01. Triton traces one request
-                      in N, with the nearest whole N. It also traces every request that has a `traceparent`, so
-                      0 leaves the choice to callers.
+                      in N, with the nearest whole N. It also traces requests that have a `traceparent`, so 0 leaves
+                      the choice to callers.
                     maximum: 1
                     minimum: 0
                     type: number
@@ -4474,7 +4474,7 @@ spec:
                             type: string
                           sampleRate:
                             description: The fraction of requests to trace. The default is 0.01. Triton traces one
-                              request in N, with the nearest whole N. It also traces every request that has a `traceparent`,
+                              request in N, with the nearest whole N. It also traces requests that have a `traceparent`,
                               so 0 leaves the choice to callers.
                             maximum: 1
                             minimum: 0
@@ -5794,7 +5794,7 @@ spec:
                             type: string
                           sampleRate:
                             description: The fraction of requests to trace. The default is 0.01. Triton traces one
-                              request in N, with the nearest whole N. It also traces every request that has a `traceparent`,
+                              request in N, with the nearest whole N. It also traces requests that have a `traceparent`,
                               so 0 leaves the choice to callers.
                             maximum: 1
                             minimum: 0
@@ -7039,7 +7039,7 @@ spec:
                             type: string
                           sampleRate:
                             description: The fraction of requests to trace. The default is 0.01. Triton traces one
-                              request in N, with the nearest whole N. It also traces every request that has a `traceparent`,
+                              request in N, with the nearest whole N. It also traces requests that have a `traceparent`,
                               so 0 leaves the choice to callers.
                             maximum: 1
                             minimum: 0

@@ -30,7 +30,7 @@ class Tracing(Schema):
     it ends in that."""
     sample_rate: float = Field(0.01, ge=0, le=1)
     """The fraction of requests to trace. The default is 0.01. Triton traces one request in N, with the nearest whole N.
-    It also traces every request that has a `traceparent`, so 0 leaves the choice to callers."""
+    It also traces requests that have a `traceparent`, so 0 leaves the choice to callers."""
 
     rules = (
         _endpoint_rule(
